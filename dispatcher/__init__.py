@@ -1,0 +1,1 @@
+"""The dispatcher: what runs on each node."""
