@@ -1,0 +1,133 @@
+"""A lab's lifetime: its processes, its files and the promise that none are left behind."""
+
+import itertools
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from dispatcher.model.errors import HeadroomError, HostError
+
+T = TypeVar("T")
+Command = str | Sequence[object]
+"""Arguments, or one string to split as a shell would. No shell runs it."""
+
+
+class LabError(HeadroomError):
+    """A step in a lab failed."""
+
+
+def wait_for(condition: Callable[[], T | None], what: str = "", *, timeout: float = 30) -> T:
+    """Poll until `condition` gives something true, and return that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise LabError(f"waited {timeout:g} s for {what or condition.__qualname__}")
+        time.sleep(0.02)
+    return result
+
+
+def arguments(command: Command) -> list[str]:
+    return shlex.split(command) if isinstance(command, str) else [str(word) for word in command]
+
+
+class Process(subprocess.Popen[str]):
+    """A program that runs in the background."""
+
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+
+class Lab(ExitStack):
+    """Owns all that is built in it, and removes it on leaving the `with` block.
+
+    Namespaces have no names and last as long as our descriptors. Every process joins one
+    process group, which the janitor kills before it removes cgroups and files.
+    """
+
+    def __enter__(self) -> Self:
+        if os.geteuid() != 0:
+            raise HostError("A lab builds network namespaces: run this with sudo.")
+        self.directory = Path(tempfile.mkdtemp(prefix="headroom-lab-"))
+        self.processes: list[Process] = []
+        self.numbers = itertools.count(100)
+        """Numbers that are unique in the lab."""
+        self._group_leader = subprocess.Popen(
+            ["sleep", "infinity"], stdout=subprocess.DEVNULL, process_group=0
+        )
+        janitor = Path(__file__).with_name("janitor.py")
+        self._janitor = subprocess.Popen(
+            arguments([sys.executable, "-IS", janitor, self._group_leader.pid, self.directory]),
+            stdin=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.callback(self._clear_up)
+        return self
+
+    def _clear_up(self) -> None:
+        self._janitor.communicate("\n")
+        for process in (self._group_leader, *self.processes):
+            with process:  # closes its pipes and reaps it
+                process.kill()
+
+    def remove_cgroup_at_exit(self, cgroup: Path) -> None:
+        print(cgroup, file=self._janitor.stdin, flush=True)
+
+    @cached_property
+    def bpffs(self) -> Path:
+        """A BPF file system of the lab's own."""
+        path = self.directory / "bpf"
+        path.mkdir()
+        self.run(["mount", "-t", "bpf", "bpf", path])
+        return path
+
+    def run(
+        self,
+        command: Command,
+        *,
+        input: str = "",
+        check: bool = True,
+        timeout: float = 60,
+        env: Mapping[str, str] | None = None,
+    ) -> subprocess.CompletedProcess[str]:
+        """Run a program to its end, in the calling thread's namespace. `env` adds to ours."""
+        words = arguments(command)
+        done = subprocess.run(
+            words, input=input, capture_output=True, timeout=timeout, **self._options(env)
+        )
+        if check and done.returncode:
+            output = (done.stderr or done.stdout).strip()
+            raise LabError(f"`{shlex.join(words)}` exited with {done.returncode}: {output}")
+        return done
+
+    def spawn(
+        self, command: Command, *, name: str, env: Mapping[str, str] | None = None, **streams: Any
+    ) -> Process:
+        """Start a program. Its output goes to its log, unless `stdout` or `stderr` is given."""
+        log_file = self.directory / f"{name}.{next(self.numbers)}.log"
+        with log_file.open("w") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | streams
+            process = Process(arguments(command), **streams, **self._options(env))
+        process.log_file = log_file
+        self.processes.append(process)
+        return process
+
+    def _options(self, env: Mapping[str, str] | None) -> dict[str, Any]:
+        # A proxy of the machine's can't be reached from a lab.
+        ours = {key: value for key, value in os.environ.items() if "_proxy" not in key.lower()}
+        return {
+            "text": True,
+            "env": {**ours, **(env or {})},
+            "process_group": self._group_leader.pid,
+        }
