@@ -1,14 +1,26 @@
 """The base class and the scalar types that every schema shares."""
 
+import difflib
+import functools
 import re
+from collections.abc import Iterable
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, NamedTuple, Self, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]*$"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
+
+
+class NestedError(ValueError):
+    """A validator's complaint about something further down, at `path`."""
+
+    def __init__(self, message: str, *path: str | int) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 class Model(BaseModel):
@@ -22,8 +34,60 @@ class Model(BaseModel):
         serialize_by_alias=True,
         allow_inf_nan=False,
         use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
         defer_build=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_as_typed(cls, data: object) -> object:
+        """Take keys in any letter case, null for a default, and one value for a list of one."""
+        if not isinstance(data, dict):
+            return data
+        keys = _keys_of(cls)
+        clean: dict[str, object] = {}
+        for typed, value in data.items():
+            key = keys.get(typed) or keys.get(fold(typed))
+            if key is None:
+                if cls.model_config["extra"] == "forbid":
+                    raise NestedError(_unknown(typed, (key.name for key in keys.values())), typed)
+                clean[typed] = value
+            elif key.name in clean:
+                raise NestedError(f"{key.name} is given twice", typed)
+            elif value is not None or key.keeps_null:
+                lone = key.is_list and isinstance(value, str | int)
+                clean[key.name] = (value,) if lone else value
+        return clean
+
+
+class _Key(NamedTuple):
+    name: str
+    is_list: bool
+    keeps_null: bool
+
+
+@functools.cache
+def _keys_of(model: type[Model]) -> dict[str, _Key]:
+    keys = {}
+    for name, field in model.model_fields.items():
+        kind, alias = field.annotation, field.validation_alias
+        aliases = [str(a) for a in alias.choices] if isinstance(alias, AliasChoices) else [alias]
+        spellings = [*(each for each in aliases if isinstance(each, str)), name]
+        key = _Key(spellings[0], get_origin(kind) is tuple, type(None) in get_args(kind))
+        keys |= dict.fromkeys([*spellings, *map(fold, spellings)], key)
+    return keys
+
+
+def fold(key: object) -> str:
+    """What `targetPort`, `TargetPort` and `target_port` have in common."""
+    return str(key).lower().replace("_", "").replace("-", "").strip()
+
+
+def _unknown(typed: object, names: Iterable[str]) -> str:
+    known = list(dict.fromkeys(names))
+    if close := difflib.get_close_matches(str(typed)[:64], known, n=1):
+        return f"unknown key; did you mean {close[0]}?"
+    return f"unknown key; expected one of {', '.join(known)}"
 
 
 class Choice(StrEnum):
@@ -31,7 +95,7 @@ class Choice(StrEnum):
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
-        return next((word for word in cls if word.lower() == str(value).lower()), None)
+        return next((word for word in cls if word.lower() == str(value).strip().lower()), None)
 
 
 def parse_duration(value: object) -> object:
@@ -39,12 +103,12 @@ def parse_duration(value: object) -> object:
     if not isinstance(value, str) or re.fullmatch(r"[\d.]+", value):
         return value
     text = value.strip().lower()
-    if not text or _SPAN.sub("", text).strip():
+    if not 0 < len(text) <= 64 or _SPAN.sub("", text).strip():
         raise ValueError("expected a duration such as 500ms, 30s or 10m")
     return sum(float(amount) * _SECONDS[unit] for amount, unit in _SPAN.findall(text))
 
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=7 * 86400)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._:-]*$", max_length=253)]
+Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=253)]
 PortNumber = Annotated[int, Field(ge=1, le=65535)]

@@ -3,13 +3,19 @@
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from dispatcher.model.base import Choice, Model, Name
+from dispatcher.model.base import Choice, Model, Name, NestedError
+from dispatcher.model.claims import MAX_SERVICES, Claims
+from dispatcher.model.errors import HeadroomError
 from dispatcher.model.health import Fencing
-from dispatcher.model.service import Service
+from dispatcher.model.service import Service, refuse_repeats
+
+# The kernel's rule (dev_valid_name): under IFNAMSIZ bytes, with no slash, colon or space.
+INTERFACE_PATTERN = r"^[^/:\s\x00-\x1f]{1,15}$"
+Interface = Annotated[str, Field(pattern=INTERFACE_PATTERN)]
 
 
 class Attach(Choice):
@@ -20,15 +26,35 @@ class Attach(Choice):
 
 class NodeSettings(Model):
     node: Name = Field(default_factory=socket.gethostname)
-    interfaces: tuple[str, ...] = ()
+    interfaces: Annotated[tuple[Interface, ...], Field(max_length=64)] = ()
     """By default, those with a default route."""
     attach: Attach = Attach.AUTO
     max_flows: Annotated[int, Field(ge=1024, le=1 << 23)] = 262144
     fencing: Fencing | None = None
 
+    @model_validator(mode="after")
+    def _interfaces_differ(self) -> Self:
+        refuse_repeats(self.interfaces, "interfaces")
+        return self
+
 
 class Config(NodeSettings):
-    services: Annotated[tuple[Service, ...], Field(max_length=4096)] = ()
+    services: Annotated[tuple[Service, ...], Field(max_length=MAX_SERVICES)] = ()
+
+    @model_validator(mode="after")
+    def _services_fit_together(self) -> Self:
+        refuse_repeats((service.name for service in self.services), "services", "name")
+        claims = Claims()
+        for index, service in enumerate(self.services):
+            try:
+                claims.add(service)
+            except HeadroomError as error:
+                raise NestedError(str(error), "services", index) from None
+        return self
+
+    @property
+    def settings(self) -> NodeSettings:
+        return NodeSettings(**{name: getattr(self, name) for name in NodeSettings.model_fields})
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,40 @@
 """A Service: the addresses that clients call, and the backends that answer."""
 
+from collections.abc import Hashable, Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, Any, Self
 
-from pydantic import Field, IPvAnyAddress, IPvAnyNetwork
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    IPvAnyAddress,
+    IPvAnyNetwork,
+    field_validator,
+    model_validator,
+)
 
-from dispatcher.model.base import Choice, Duration, Model, Name, PortNumber
+from dispatcher.model.base import Choice, Duration, Model, Name, NestedError, PortNumber
 from dispatcher.model.load import LoadSpec
 from dispatcher.model.policy import Policy
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
 Weight = Annotated[float, Field(ge=0, le=10**6)]
+Label = Annotated[str, Field(max_length=317)]  # The longest label key that Kubernetes allows.
+
+_BROADCAST = IPv4Address("255.255.255.255")
+
+
+def _no_numbers(value: object) -> object:
+    """`ipaddress` would read the number 10 as 0.0.0.10."""
+    return str(value).strip() if isinstance(value, int | str) else value
+
+
+HostAddress = Annotated[IPvAnyAddress, BeforeValidator(_no_numbers)]
+Range = Annotated[IPvAnyNetwork, BeforeValidator(_no_numbers)]
 
 
 class Protocol(Choice):
@@ -35,18 +58,48 @@ class Port(Model):
     def last(self) -> int:
         return self.end_port or self.port
 
+    @field_validator("target_port")
+    @classmethod
+    def _is_number_or_name(cls, target: int | str | None) -> int | str | None:
+        if isinstance(target, str) and not any(map(str.isalpha, target)):
+            raise ValueError(f"expected a port from 1 to 65535 or a port's name, not {target}")
+        return target
+
+    @model_validator(mode="after")
+    def _range_fits(self) -> Self:
+        if self.last < self.port:
+            raise NestedError(f"expected {self.port} or more, not {self.last}", "endPort")
+        if isinstance(self.target_port, int):
+            self.check_target(self.target_port, "targetPort")
+        return self
+
+    def check_target(self, start: int, *path: str | int) -> None:
+        if (end := start + self.last - self.port) > 65535:
+            raise NestedError(f"the range would end at port {end}, past 65535", *path)
+
+
+def _describe_shorthand(schema: dict[str, Any]) -> None:
+    schema["properties"]["address"] = schema["properties"]["addresses"]["items"]
+    schema["required"].remove("addresses")
+    schema["oneOf"] = [{"required": ["address"]}, {"required": ["addresses"]}]
+
 
 class Backend(Model):
+    model_config = ConfigDict(json_schema_extra=_describe_shorthand)
+
     name: Name
-    addresses: tuple[IPvAnyAddress, ...]
+    addresses: Annotated[
+        tuple[HostAddress, ...],
+        Field(min_length=1, max_length=2, validation_alias=AliasChoices("addresses", "address")),
+    ]
     """At most one of each family. `address` is short for a list of one."""
     node: Name | None = None
     """The dispatcher that the backend lives behind."""
     weight: Weight = 1
     drain: bool = False
     """Keeps its sessions and gets no new ones."""
-    labels: dict[str, str] = {}
-    ports: dict[str, PortNumber] = {}
+    labels: dict[Label, Label] = Field(default_factory=dict, max_length=256)
+    ports: dict[Name, PortNumber] = Field(default_factory=dict, max_length=256)
     """The numbers behind named target ports."""
     load: LoadSpec | None = None
 
@@ -62,14 +115,50 @@ class Backend(Model):
 
 class Service(Model):
     name: Name
-    vips: Annotated[tuple[IPvAnyAddress, ...], Field(min_length=1, max_length=16)]
+    vips: Annotated[tuple[HostAddress, ...], Field(min_length=1, max_length=16)]
     ports: Annotated[tuple[Port, ...], Field(min_length=1, max_length=256)]
     session_affinity: Affinity = Affinity.NONE
     affinity_timeout: Duration = 10800
     """How long a client with no flows keeps its backend."""
-    source_ranges: Annotated[tuple[IPvAnyNetwork, ...], Field(max_length=4096)] = ()
+    source_ranges: Annotated[tuple[Range, ...], Field(max_length=4096)] = ()
     backends: Annotated[tuple[Backend, ...], Field(max_length=4096)] = ()
     policy: Policy = Policy()
+
+    @model_validator(mode="after")
+    def _vips_can_work(self) -> Self:
+        refuse_repeats(self.vips, "vips")
+        for index, vip in enumerate(self.vips):
+            _refuse_unroutable(vip, "vips", index)
+        return self
+
+    @model_validator(mode="after")
+    def _ports_are_apart(self) -> Self:
+        ordered = sorted(enumerate(self.ports), key=lambda each: (each[1].protocol, each[1].port))
+        for (one, low), (other, high) in pairwise(ordered):
+            if low.protocol is high.protocol and high.port <= low.last:
+                message = f"{high.protocol} port {high.port} is listed twice"
+                raise NestedError(message, "ports", max(one, other))
+        return self
+
+    @model_validator(mode="after")
+    def _backends_can_work(self) -> Self:
+        refuse_repeats((backend.name for backend in self.backends), "backends", "name")
+        vips, families = set(self.vips), {vip.version for vip in self.vips}
+        named = [(p, p.target_port) for p in self.ports if isinstance(p.target_port, str)]
+        for index, backend in enumerate(self.backends):
+            path = ("backends", index, "addresses")
+            for position, address in enumerate(backend.addresses):
+                _refuse_unroutable(address, *path, position)
+                if address in vips:
+                    raise NestedError(f"{address} is this Service's own VIP", *path, position)
+            versions = {address.version for address in backend.addresses}
+            if len(versions) < len(backend.addresses):
+                raise NestedError("expected at most one IPv4 and one IPv6 address", *path)
+            if not versions & families:
+                raise NestedError(f"expected an IPv{min(families)} address, like the VIP", *path)
+            for port, name in named:
+                port.check_target(backend.ports.get(name, 1), "backends", index, "ports", name)
+        return self
 
 
 class Override(Model):
@@ -79,3 +168,34 @@ class Override(Model):
     weight: Weight | None = None
     deadline: Duration | None = None
     """With `drain`: end the sessions that are left after this long."""
+
+    @model_validator(mode="after")
+    def _deadline_needs_drain(self) -> Self:
+        if self.deadline is not None and not self.drain:
+            raise NestedError("a deadline needs drain: true", "deadline")
+        return self
+
+
+def refuse_repeats(values: Iterable[Hashable], key: str, *inner: str) -> None:
+    """Complain at `key[index].inner` of the first value that has come before."""
+    seen = set()
+    for index, value in enumerate(values):
+        if value in seen:
+            raise NestedError(f"{value} is listed twice", key, index, *inner)
+        seen.add(value)
+
+
+def _refuse_unroutable(address: Address, *path: str | int) -> None:
+    if isinstance(address, IPv6Address) and address.ipv4_mapped:
+        raise NestedError(f"write this IPv4-mapped address as {address.ipv4_mapped}", *path)
+    if address.is_unspecified:
+        kind = "the unspecified"
+    elif address.is_loopback:
+        kind = "a loopback"
+    elif address.is_multicast or address == _BROADCAST:
+        kind = "a multicast or broadcast"
+    elif isinstance(address, IPv6Address) and (address.is_link_local or address.scope_id):
+        kind = "a link-local"
+    else:
+        return
+    raise NestedError(f"{address} is {kind} address; expected one that can be routed", *path)

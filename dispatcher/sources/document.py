@@ -1,0 +1,173 @@
+"""Reads a YAML or JSON file into a model, and names the line of what is wrong.
+
+Every scalar stays text until the model says what it is. YAML's own guesses are traps: `010` is 8,
+`1:2:3:4:5:6:7:8` is a number in base 60, the label `no` is false and the version `1.10` is 1.1.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import yaml
+from pydantic import ValidationError
+
+from dispatcher.model.base import fold
+from dispatcher.model.errors import InvalidError
+from dispatcher.model.faults import Fault, KeyPath, M, first_fault, printable
+
+MAX_BYTES = 16 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 2_000_000
+"""With every alias written out."""
+
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+
+
+class Document:
+    def __init__(self, name: str, content: bytes) -> None:
+        self._name = printable(name)
+        self._content = content
+        if len(content) > MAX_BYTES:
+            raise InvalidError(f"{self._name}: larger than the limit of {MAX_BYTES >> 20} MiB")
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        with open_document(path) as file:
+            return cls(str(path), file.read(MAX_BYTES + 1))
+
+    def parse(self) -> Any:
+        """The content as dicts, lists, text and None."""
+        try:
+            return _Builder(self._content).document()
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            began = error.context_mark.line + 1 if error.context_mark else line
+            context = f", {error.context} from line {began}" if began != line else ""
+            tabs = b"\t" in b"".join(self._content.splitlines()[line - 1 : line])
+            hint = "; indent with spaces, not tabs" if tabs else ""
+            message = printable(f"{error.problem}{context}{hint}")
+            raise InvalidError(f"{self._name}:{line}: {message}") from None
+        except yaml.reader.ReaderError as error:
+            line = self._content.count(b"\n", 0, error.position) + 1
+            message = f"{error.reason}; expected text encoded as UTF-8"
+            raise InvalidError(f"{self._name}:{line}: {message}") from None
+
+    def validate(self, model: type[M], data: object, *, show_values: bool = True) -> M:
+        try:
+            return model.model_validate(data)
+        except ValidationError as error:
+            fault = first_fault(error.errors(include_url=False), show_values=show_values)
+        line, path = self._locate(fault.path)
+        raise InvalidError(f"{self._name}:{line}: {Fault(path, fault.message)}")
+
+    def _locate(self, path: KeyPath) -> tuple[int, KeyPath]:
+        """The line of `path` or of its nearest parent, and `path` as the file spells it."""
+        node = yaml.compose(self._content, yaml.CSafeLoader)
+        line, spelled = node.start_mark.line, list[str | int]()
+        for depth, step in enumerate(path):
+            if isinstance(step, int):
+                if isinstance(node, yaml.SequenceNode):
+                    node = node.value[step]
+                    line = node.start_mark.line
+                    spelled.append(step)
+                continue
+            pairs = node.value if isinstance(node, yaml.MappingNode) else []
+            found = [pair for pair in pairs if pair[0].value == step] or [
+                pair for pair in pairs if fold(step) in (fold(pair[0].value), _plural(pair[0]))
+            ]
+            if not found:
+                return line + 1, (*spelled, *path[depth:])
+            key, node = found[0]
+            line = key.start_mark.line
+            spelled.append(key.value)
+        return line + 1, tuple(spelled)
+
+
+def open_document(path: Path) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InvalidError(printable(f"{path}: {error.strerror}")) from None
+
+
+def _plural(key: yaml.Node) -> str:
+    return f"{fold(key.value)}es"
+
+
+class _Builder:
+    """Builds values from libyaml's events: PyYAML's composer has no limits, and is slower."""
+
+    def __init__(self, content: bytes) -> None:
+        self._events: Iterator[Any] = iter(yaml.CSafeLoader(content).get_event, None)
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._count = 0
+
+    def document(self) -> Any:
+        root = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                first = next(self._events)
+                value = self._value(first, 0)
+                if value is not None and root is not None:
+                    raise _refusal(first, "expected one YAML document, and this is a second")
+                root = root if value is None else value
+        return root
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind, before = type(event), self._count
+        if kind is yaml.AliasEvent:
+            if event.anchor not in self._anchors:
+                raise _refusal(event, f"no anchor &{event.anchor} is complete before this alias")
+            value, size = self._anchors[event.anchor]
+        else:
+            size = 1
+        self._count += size
+        if self._count > MAX_VALUES:
+            raise _refusal(event, f"more than {MAX_VALUES:,} values, with aliases written out")
+        if kind is yaml.AliasEvent:
+            return value
+        if event.tag and event.tag != "tag:yaml.org,2002:str":
+            raise _refusal(event, f"expected a plain value, not the tag {event.tag}")
+        if kind is yaml.ScalarEvent:
+            value = None if event.value in _NULLS and event.implicit[0] else event.value
+        elif depth == MAX_DEPTH:
+            raise _refusal(event, f"nested more than {MAX_DEPTH} deep")
+        elif kind is yaml.MappingStartEvent:
+            value = self._mapping(depth + 1)
+        else:
+            value = self._sequence(depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._count - before)
+        return value
+
+    def _sequence(self, depth: int) -> list[Any]:
+        items = []
+        for event in self._events:
+            if type(event) is yaml.SequenceEndEvent:
+                break
+            items.append(self._value(event, depth))
+        return items
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        pairs: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for event in self._events:
+            if type(event) is yaml.MappingEndEvent:
+                break
+            if type(event) is not yaml.ScalarEvent:
+                raise _refusal(event, "expected a key")
+            key, value = event.value, self._value(next(self._events), depth)
+            if key == "<<":
+                for other in value if isinstance(value, list) else [value]:
+                    if not isinstance(other, dict):
+                        raise _refusal(event, "<< expects keys and values to merge")
+                    merged = other | merged
+            elif key in pairs:
+                raise _refusal(event, f"{key:.64} is given twice")
+            else:
+                pairs[key] = value
+        return merged | pairs if merged else pairs
+
+
+def _refusal(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)

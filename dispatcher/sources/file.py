@@ -1,0 +1,120 @@
+"""Services from a YAML or JSON file, followed as it is edited."""
+
+import asyncio
+import contextlib
+import fcntl
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+from dispatcher.model.config import Config, Desired
+from dispatcher.model.errors import InvalidError
+from dispatcher.model.service import Service
+from dispatcher.sources.document import MAX_BYTES, Document, open_document
+
+# Polling `stat` follows renames, swapped symlinks and remounts alike, which inotify does not.
+_POLL = 0.05
+_SETTLE = 0.03
+# How long a writer may keep the file open before we say so, and before we read it regardless.
+_SLOW_WRITER = 2.0
+_STUCK_WRITER = 60.0
+
+
+class FileSource:
+    name = "file"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._services: dict[str, Service] = {}
+        self._digests: dict[int, Service] = {}
+
+    def read(self) -> Desired:
+        """What the file says now. Blocks."""
+        return self._interpret(Document.read(self._path))
+
+    async def follow(self, publish: Callable[[Desired], None]) -> None:
+        seen = self._stamp()
+        good = await asyncio.to_thread(self.read)
+        publish(good)
+
+        def report(problem: str) -> None:
+            publish(replace(good, problems={str(self._path): problem}))
+
+        while True:
+            await asyncio.sleep(_POLL)
+            if self._stamp() == seen:
+                continue
+            try:
+                seen = await self._settled()
+                document = await self._once_closed(report)
+                if self._stamp() == seen:
+                    good = await asyncio.to_thread(self._interpret, document)
+                    publish(good)
+            except InvalidError as error:
+                report(str(error))
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return None
+        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
+
+    async def _settled(self) -> tuple[int, ...] | None:
+        """Wait out a run of appends, or the gap in which an editor has moved the file aside."""
+        while True:
+            stamp = self._stamp()
+            await asyncio.sleep(_SETTLE)
+            if self._stamp() == stamp:
+                return stamp
+
+    async def _once_closed(self, report: Callable[[str], None]) -> Document:
+        """Half a file is often valid YAML, with Services missing: wait for its writer to finish."""
+        began, reported = time.monotonic(), False
+        while True:
+            waited = time.monotonic() - began
+            with open_document(self._path) as file:
+                if not _has_writer(file) or waited > _STUCK_WRITER:
+                    content = await asyncio.to_thread(file.read, MAX_BYTES + 1)
+                    return Document(str(self._path), content)
+            if waited > _SLOW_WRITER and not reported:
+                report(f"{self._path}: waiting for the program that is writing it to close it")
+                reported = True
+            await asyncio.sleep(_POLL)
+
+    def _interpret(self, document: Document) -> Desired:
+        data = document.parse()
+        if data is None:
+            raise InvalidError(f"{self._path}: is empty; to serve nothing, write `services: []`")
+        entries = data.get("services") if isinstance(data, dict) else None
+        digests = []
+        if isinstance(entries, list):
+            # An entry that has not changed is not validated again.
+            digests = [hash(repr(entry)) for entry in entries]
+            data["services"] = list(map(self._digests.get, digests, entries))
+        config = document.validate(Config, data)
+        services = [self._same_as_before(service) for service in config.services]
+        self._digests = dict(zip(digests, services, strict=False))
+        self._services = {service.name: service for service in services}
+        return Desired(config.settings, self._services)
+
+    def _same_as_before(self, service: Service) -> Service:
+        former = self._services.get(service.name)
+        return former if former is service or former == service else service
+
+
+def _has_writer(file: BinaryIO) -> bool:
+    """The kernel grants a read lease only while nobody has the file open for writing."""
+    # Where leases are not to be had, we rely on the file having settled.
+    with contextlib.suppress(OSError):
+        # A writer that arrives during the lease makes the kernel signal us; SIGURG is ignored.
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+        try:
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except BlockingIOError:
+            return True
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
