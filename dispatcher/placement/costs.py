@@ -1,0 +1,135 @@
+"""Learning what a session costs, as a fraction of each resource of each backend.
+
+Usage divided by sessions would blame them for a neighbour's load, or a model's memory. So the cost
+is the slope of *changes* in usage against changes in sessions. Each change is measured over a span
+that ends, if it can, when every start and end has had time to show.
+"""
+
+import numpy as np
+
+from dispatcher.model.load import Loads
+from dispatcher.model.plan import Counts
+from dispatcher.placement.columns import GAUGES, IS_MEMORY, Columns, Floats, column
+from dispatcher.placement.fleet import Fleet
+from dispatcher.placement.readings import Readings
+from dispatcher.placement.sharing import Sharing
+
+_GUESS = np.where(IS_MEMORY, 0.01, 0.05).astype(np.float32)
+_MEMORY = 300
+"""Evidence fades over this many starts and ends."""
+_PRIOR = 4
+"""A Service's experience counts for this many sessions on each of its backends."""
+_SATURATED = 0.98
+
+
+class Experience(Columns):
+    """By Service: what a session costs on a backend of its mean size. Outlives the backends."""
+
+    cost = column(0, GAUGES)
+    evidence = column(0, GAUGES)
+
+
+class Costs(Columns):
+    evidence = column(0, GAUGES)
+    """How many starts and ends have been measured."""
+    measured = column(0, GAUGES)
+    """Their mean cost."""
+    scatter = column(0, GAUGES)
+    """The mean square of their deviations from it."""
+
+    cost = column(_GUESS, GAUGES)
+    """The best estimate."""
+    known = column(False, GAUGES, dtype=bool)
+    """Whether that is more than a guess."""
+    bound = column(1, GAUGES)
+    """What a session is unlikely to exceed on average, given how little has been measured."""
+
+    # Where the current span began.
+    began = column(np.nan, GAUGES, dtype=np.float64)
+    usage = column(0, GAUGES)
+    shown = column(0, GAUGES)
+    doubt = column(0, GAUGES)
+    changes = column(0, GAUGES)
+    all_changes = column(0, dtype=np.int64)
+
+    def learn(self, readings: Readings, counts: Counts, sharing: Sharing, lag: Floats) -> None:
+        all_changes = 2 * counts.started - counts.sessions
+        self.changes += (all_changes - self.all_changes).astype(np.float32)
+        self.all_changes = all_changes
+        shown = sharing.siblings.total(readings.shown)
+        doubt = sharing.siblings.total(readings.doubt)
+        changes = sharing.siblings.total(self.changes)
+
+        age = readings.taken - self.began
+        ended = readings.live & ~(age <= np.where(doubt > 0, 4 * lag + 1, np.float32(0)))
+        cells = np.flatnonzero(ended & (shown != self.shown) & (age > 0))
+        if len(cells):
+            usage, before = readings.usage.take(cells), self.usage.take(cells)
+            sessions = shown.take(cells) - self.shown.take(cells)
+            slope = (usage - before) / sessions
+            unsure = changes.take(cells) + doubt.take(cells) ** 2 + self.doubt.take(cells) ** 2
+            weight = sessions**2 / np.maximum(unsure, abs(sessions))
+            # A gauge that is stuck at its top can show that sessions cost more, but never less.
+            weight *= (np.maximum(usage, before) < _SATURATED) | (slope > 2 * self.cost.take(cells))
+
+            evidence = self.evidence.take(cells) * np.exp(-weight / _MEMORY) + weight
+            gain = weight / np.maximum(evidence, 1e-6)
+            error = slope - self.measured.take(cells)
+            scatter = self.scatter.take(cells)
+            self.evidence.put(cells, evidence)
+            self.measured.put(cells, slope - error * (1 - gain))
+            self.scatter.put(cells, (1 - gain) * (scatter + gain * error**2 * abs(sessions)))
+
+        np.copyto(self.began, readings.taken, where=ended)
+        np.copyto(self.began, np.nan, where=readings.missing)
+        np.copyto(self.usage, readings.usage, where=ended)
+        np.copyto(self.shown, shown, where=ended)
+        np.copyto(self.doubt, doubt, where=ended)
+        self.changes *= ~ended
+
+    def estimate(
+        self, fleet: Fleet, experience: Experience, loads: Loads, readings: Readings, brief: Floats
+    ) -> None:
+        """Weigh each backend's own evidence against its Service's, and that against a guess."""
+        size = self._sizes(fleet, loads)
+        for gauge in np.flatnonzero(self.evidence.any(axis=1)):
+            # Capped, so that the busiest backend does not speak for all.
+            say = np.minimum(self.evidence[gauge], _PRIOR)
+            evidence = fleet.total(say)
+            total = fleet.total(say * self.measured[gauge] * size[gauge])
+            inherited = np.maximum(np.minimum(experience.evidence[gauge], _PRIOR) - evidence, 0)
+            total += inherited * experience.cost[gauge]
+            np.divide(total, evidence + inherited, out=experience.cost[gauge], where=evidence > 0)
+            experience.evidence[gauge] = evidence + inherited
+
+        pooled = np.minimum(experience.evidence, _PRIOR).take(fleet.service, axis=1)
+        stated = fleet.stated_cost >= 0
+        learned = pooled >= 1
+        # Sessions that come and go within moments are not the heavy kind that the guess fears.
+        guess = np.where(stated, fleet.stated_cost, _GUESS / (size * (1 + brief)))
+        prior = np.where(learned, experience.cost.take(fleet.service, axis=1) / size, guess)
+        say = np.maximum(pooled, 1)
+        cost = (self.measured * self.evidence + prior * say) / (self.evidence + say)
+        # Sessions can't cost much more than all that is in use.
+        shown = readings.shown + np.float32(1e-3)
+        most = (readings.usage + np.float32(0.02)) / shown * (1 + 4 / np.sqrt(shown))
+        np.copyto(most, 1, where=~readings.live | (stated & ~learned))
+        self.cost = np.maximum(np.minimum(cost, np.minimum(most, 1)), 0)
+        self.known = learned | stated
+
+        if fleet.waits.any():
+            # An untried backend may be a quarter the size of the others, or fit only two sessions.
+            trials = 1 + np.maximum(self.evidence, readings.shown) + brief
+            likely = np.maximum(self.cost, np.minimum(self.measured, most))
+            feared = np.maximum(likely * (1 + 3 / trials), 0.4 / trials**2)
+            self.bound = np.where(fleet.states_cost & ~learned, self.cost, feared)
+
+    @staticmethod
+    def _sizes(fleet: Fleet, loads: Loads) -> Floats:
+        """Each cell's size against its Service's mean; its weight where nothing says."""
+        sizes = np.tile(fleet.weight, (GAUGES, 1))
+        stated = loads.size[:, :GAUGES].T > 0
+        for gauge in np.flatnonzero(stated.any(axis=1)):
+            size = np.fmax(loads.size[:, gauge], 0)
+            np.divide(size, fleet.mean(size, stated[gauge]), out=sizes[gauge], where=stated[gauge])
+        return sizes

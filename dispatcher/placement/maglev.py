@@ -1,0 +1,77 @@
+"""Lookup tables whose slots are divided by weight: Maglev's, and a rotation."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Each round fills about two thirds of the empty slots, so six leave one slot in four hundred.
+_ROUNDS = 6
+
+
+def table_size(backends: int) -> int:
+    """A prime. A new size moves nearly every slot, so there are only two."""
+    return 4093 if backends <= 128 else 65537
+
+
+def name_hashes(names: Sequence[str]) -> NDArray[np.uint64]:
+    """Hashes that are the same on every node and in every release."""
+    digests = (blake2b(name.encode(), digest_size=8).digest() for name in names)
+    return np.frombuffer(b"".join(digests), dtype="<u8")
+
+
+def maglev(hashes: NDArray[np.uint64], weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+    """The index of the backend in each slot. `size` is prime, and some weight is positive.
+
+    As in Maglev, each backend walks its own permutation of the slots and claims the empty ones.
+    Here all walk at once, each as far as should meet its quota, so a round is a few array calls.
+    """
+    order = np.argsort(hashes)
+    position = ((hashes[order] >> 32) % size).astype(np.intp)
+    skip = ((hashes[order] & 0xFFFFFFFF) % (size - 1) + 1).astype(np.intp)
+    owed = _quotas(weights[order], size)
+    backends = np.arange(len(order))
+    table = np.empty(size, np.intp)
+    empty = np.ones(size, bool)
+
+    for _ in range(_ROUNDS):
+        if not owed.any():
+            break
+        steps = owed * size // owed.sum()
+        first = steps.cumsum() - steps
+        slots = np.repeat(skip, steps)
+        slots *= np.arange(len(slots))
+        slots += np.repeat(position - first * skip, steps)
+        slots -= slots // size * size  # several times faster than %
+        position = (position + steps * skip) % size
+
+        found = np.flatnonzero(empty[slots])
+        first_found = found.searchsorted(first)
+        claims = np.minimum(np.diff(first_found, append=len(found)), owed)
+        claimant = np.repeat(backends, claims)
+        nth = np.arange(len(claimant)) + (first_found - claims.cumsum() + claims)[claimant]
+        claimed = slots[found[nth]]
+        table[claimed] = claimant  # of two claims to one slot, the later stands
+        empty[claimed] = False
+        owed -= np.bincount(claimant[table[claimed] == claimant], minlength=len(owed))
+
+    table[empty] = np.repeat(backends, owed)
+    return order[table]
+
+
+def rotation(weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+    """At most `size` turns, with each backend's spaced evenly."""
+    takers = np.count_nonzero(weights)
+    quotas = _quotas(weights, size // takers * takers)
+    backend = np.repeat(np.arange(len(weights)), quotas)
+    turn = np.arange(len(backend)) - (quotas.cumsum() - quotas)[backend]
+    return backend[np.argsort((turn + 0.5) / quotas[backend], kind="stable")]
+
+
+def _quotas(weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+    """Divide the slots by largest remainder."""
+    exact = weights / weights.sum() * size
+    quotas = exact.astype(np.intp)
+    quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
+    return quotas
