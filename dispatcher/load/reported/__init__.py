@@ -1,0 +1,1 @@
+"""What backends report of themselves, from a port on their own address."""
