@@ -6,24 +6,18 @@ from dispatcher.lab.lab import Command, Lab, arguments
 from dispatcher.model.errors import HostError
 
 ROOT = Path("/sys/fs/cgroup")
+_PERIOD_US = 100_000  # the kernel's default, and Kubernetes'
 
 
 class Cgroup:
-    """Limits its processes to `cpu` cores, enforced each `period` seconds, and `memory` bytes."""
+    """Limits its processes to `cpu` cores and `memory` bytes."""
 
     def __init__(
-        self,
-        lab: Lab,
-        name: str,
-        *,
-        cpu: float | None = None,
-        memory: int | None = None,
-        period: float = 0.1,
+        self, lab: Lab, name: str, *, cpu: float | None = None, memory: int | None = None
     ) -> None:
         self.path = f"/{lab.directory.name}-{name}"
         """Below the cgroup root, as `load.cgroup` wants it."""
         self._unified = (ROOT / "cgroup.controllers").exists()
-        self._period = round(period * 1e6)
         controllers = ["cpu", "cpuacct"] + (["memory"] if memory else [])
         self._directories = {self._directory(controller) for controller in controllers}
         for directory in self._directories:
@@ -35,11 +29,10 @@ class Cgroup:
             self._write("memory.max" if self._unified else "memory.limit_in_bytes", memory)
 
     def limit_cpu(self, cores: float) -> None:
-        quota = round(cores * self._period)
+        quota = round(cores * _PERIOD_US)
         if self._unified:
-            self._write("cpu.max", f"{quota} {self._period}")
+            self._write("cpu.max", f"{quota} {_PERIOD_US}")
         else:
-            self._write("cpu.cfs_period_us", self._period)
             self._write("cpu.cfs_quota_us", quota)
 
     @property

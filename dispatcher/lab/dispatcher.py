@@ -12,6 +12,7 @@ from typing import Any, Self
 import httpx
 import yaml
 
+from dispatcher.lab.cgroup import Cgroup
 from dispatcher.lab.host import Host
 from dispatcher.lab.lab import Command, LabError, Process, arguments, wait_for
 
@@ -38,8 +39,10 @@ class Dispatcher:
         options: Command = (),
         env: Mapping[str, str] | None = None,
         executable: str | Path | None = None,
+        cgroup: Cgroup | None = None,
     ) -> None:
         self.host = host
+        self.cgroup = cgroup
         self.executable = executable or installed_headroom()
         name = f"{host.name}-{next(host.lab.numbers)}"
         self.directory = host.lab.directory / name
@@ -71,7 +74,9 @@ class Dispatcher:
 
     def start(self, *, wait: bool = True) -> Self:
         command = [self.executable, "run", *self.options]
-        self.process = self.host.spawn(command, env=self.env, cwd=self.directory)
+        self.process = self.host.spawn(
+            command, cgroup=self.cgroup, env=self.env, cwd=self.directory
+        )
         if wait:
             self.wait_until_ready()
         return self

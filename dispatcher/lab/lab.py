@@ -77,7 +77,8 @@ class Lab(ExitStack):
 
     def _clear_up(self) -> None:
         self._janitor.communicate("\n")
-        for process in (self._group_leader, *self.processes):
+        self._group_leader.wait()
+        for process in self.processes:
             with process:  # closes its pipes and reaps it
                 process.kill()
 
@@ -117,8 +118,8 @@ class Lab(ExitStack):
         """Start a program. Its output goes to its log, unless `stdout` or `stderr` is given."""
         log_file = self.directory / f"{name}.{next(self.numbers)}.log"
         with log_file.open("w") as log:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | streams
-            process = Process(arguments(command), **streams, **self._options(env))
+            defaults: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            process = Process(arguments(command), **defaults | streams, **self._options(env))
         process.log_file = log_file
         self.processes.append(process)
         return process
