@@ -37,7 +37,9 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.failed and report.when != "teardown":
         labs = [each for each in getattr(item, "funcargs", {}).values() if isinstance(each, Lab)]
-        for process in (process for lab in labs for process in lab.processes):
-            if log := process.log:
+        processes = [process for lab in labs for process in lab.processes]
+        for process in processes:
+            is_relevant = process.poll() is None or process in processes[-4:]
+            if is_relevant and (log := process.log):
                 report.sections.append((process.log_file.name, log[-6000:]))
     return report

@@ -1,6 +1,7 @@
 """What the demo draws. Every figure on it is measured."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +15,12 @@ from rich.text import Text
 
 from dispatcher.lab.audience import FRAME_RATE, SMOOTH_RATE, Audience, Viewer
 from dispatcher.lab.farm import Worker
+from dispatcher.model.errors import InvalidError
 
 # Two shades of each, so that neighbouring sessions can be told apart.
 GREENS = "#4ade80", "#16a34a"
 REDS = "#f87171", "#dc2626"
+GREYS = "#94a3b8", "#64748b"
 GREY = "#7d8590"
 BLOCK, SPARE, LIMIT = "▆", "·", "│"
 MAX_WIDTH = 100
@@ -54,7 +57,8 @@ class Screen:
             " [b]The same video sessions go to two equal sites.[/] Each frame burns real CPU.\n"
             f" [{GREY}]A block is a session, as wide as its cost: 720p, 1080p or 4K.\n "
             f"[{GREENS[0]}]{BLOCK}[/] smooth   [{REDS[0]}]{BLOCK}[/] under {SMOOTH_RATE} of "
-            f"{FRAME_RATE} frames a second   {LIMIT} the backend's CPU limit[/]\n"
+            f"{FRAME_RATE} frames a second   [{GREYS[0]}]{BLOCK}[/] just arrived   "
+            f"{LIMIT} CPU limit[/]\n"
         )
         for side in self.sides:
             yield _panel(side, width)
@@ -98,7 +102,12 @@ class Screen:
 def save_picture(screen: Screen, path: Path) -> None:
     console = Console(file=io.StringIO(), record=True, width=MAX_WIDTH, color_system="truecolor")
     console.print(screen)
-    console.save_svg(str(path), title="headroom demo")
+    svg = console.export_svg(title="headroom demo")
+    try:
+        # Without Rich's web fonts, opening the picture fetches nothing.
+        path.write_text(re.sub(r"\s*@font-face \{.*?\}", "", svg, flags=re.DOTALL))
+    except OSError as error:
+        raise InvalidError(f"Can't write {path}: {error.strerror}") from error
 
 
 def _panel(side: Side, width: int) -> Panel:
@@ -134,10 +143,10 @@ def _panel(side: Side, width: int) -> Panel:
 
 def _bar(worker: Worker, viewers: Sequence[Viewer], cells_a_core: float) -> Text:
     bar, cores = Text(), 0.0
-    for index, viewer in enumerate(viewers):
+    for viewer in viewers:
         cores += viewer.visit.cores
-        shades = REDS if viewer.stutters else GREENS
-        bar.append(BLOCK * (round(cores * cells_a_core) - len(bar)), shades[index % 2])
+        shades = GREYS if viewer.frame_rate is None else REDS if viewer.stutters else GREENS
+        bar.append(BLOCK * (round(cores * cells_a_core) - len(bar)), shades[len(bar.spans) % 2])
     limit = round(worker.cores * cells_a_core)
     bar.append(SPARE * (limit - len(bar)), GREY)
     within, beyond = bar.divide([limit])

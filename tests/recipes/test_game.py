@@ -1,0 +1,41 @@
+import json
+from collections import Counter
+
+import pytest
+
+from dispatcher.lab import VIP, Dispatcher, Site
+from tests.recipes.page import code, recipe
+
+
+@pytest.fixture
+def arenas(lab):
+    site = Site(lab, pods=2)
+    site.serve_echo(7777)
+    return site, Dispatcher(site.node, recipe("A game server")).start()
+
+
+def join(site):
+    player = site.connect(VIP, 7777, udp=True)
+    assert player.echo(b"hello") == b"hello"
+    return player.who().name
+
+
+def test_players_fill_one_server_then_the_next_and_are_then_refused(arenas):
+    site, _ = arenas
+
+    assert list(Counter(join(site) for _ in range(16)).values()) == [16]
+    assert list(Counter(join(site) for _ in range(16)).values()) == [16]
+    with pytest.raises(ConnectionRefusedError):
+        join(site)
+
+
+def test_a_matchmaker_is_told_where_to_send_a_player(arenas):
+    site, dispatcher = arenas
+    command = code("A game server", "sh").replace(
+        "/run/headroom/admin.sock", str(dispatcher.socket)
+    )
+
+    answer = json.loads(site.node.run(command).stdout)
+
+    assert answer["address"] in [pod.address for pod in site.pods]
+    assert answer["port"] == 7777
