@@ -25,8 +25,8 @@ PROBES_A_SECOND = {
     CheckType.TCP: 1000,
     CheckType.UDP: 400,
     CheckType.HTTP: 200,
-    CheckType.HTTPS: 60,
-    CheckType.GRPC: 60,
+    CheckType.HTTPS: 40,
+    CheckType.GRPC: 40,
 }
 """For each lane."""
 _URGENT_SPEEDUP = 4

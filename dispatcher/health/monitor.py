@@ -154,9 +154,8 @@ class HealthMonitor:
             row,
             service=self._numbers[service.name],
             fall=settings.fall if watched else 0,
-            # Among several ports, a closed one says little about the others.
-            refusals=has_one_port or not (has_range or entry.check),
-            silence=not (has_range or entry.check),
+            one_port=has_one_port,
+            sole_witness=not (has_range or entry.check),
         )
 
     def _publish(self, check: Check) -> None:

@@ -21,8 +21,8 @@ FIRST_BAN, LONGEST_BAN = 5.0, 60.0
 _ROW = [
     ("service", np.intp),
     ("fall", np.int64),  # 0: not watched
-    ("trusts_refusals", np.bool_),
-    ("trusts_silence", np.bool_),
+    ("one_port", np.bool_),
+    ("sole_witness", np.bool_),
     ("primed", np.bool_),  # the totals below have been read once
     ("attempts", np.int64),
     ("accepted", np.int64),
@@ -30,6 +30,7 @@ _ROW = [
     ("started", np.int64),
     ("recent_attempts", np.float64),
     ("recent_accepted", np.float64),
+    ("recent_refused", np.float64),
     ("accepted_at", np.float64),
     ("unanswered", np.int64),  # these three count from the last accepted flow
     ("unanswered_sessions", np.int64),
@@ -60,11 +61,13 @@ class PassiveChecks:
             column[row] = 0
         self._last_totals = b""
 
-    def watch(self, row: int, *, service: int, fall: int, refusals: bool, silence: bool) -> None:
-        """`refusals` and `silence` say which evidence may take the backend out by itself."""
+    def watch(
+        self, row: int, *, service: int, fall: int, one_port: bool, sole_witness: bool
+    ) -> None:
+        """`sole_witness`: no probe speaks for the backend, and all its ports should be open."""
         columns = self._columns
         columns["service"][row], columns["fall"][row] = service, fall
-        columns["trusts_refusals"][row], columns["trusts_silence"][row] = refusals, silence
+        columns["one_port"][row], columns["sole_witness"][row] = one_port, sole_witness
         if not fall:
             self.pardon(row)
 
@@ -110,7 +113,11 @@ def _gather_evidence(
 
     attempts, accepted, refused, started = map(news, ("attempts", "accepted", "refused", "started"))
     rows["primed"][:] = True
-    for name, increase in (("recent_attempts", attempts), ("recent_accepted", accepted)):
+    for name, increase in (
+        ("recent_attempts", attempts),
+        ("recent_accepted", accepted),
+        ("recent_refused", refused),
+    ):
         rows[name] *= np.exp(-elapsed / MEMORY)
         rows[name] += increase
 
@@ -136,15 +143,18 @@ def _judge(rows: dict[str, NDArray[Any]], now: float) -> NDArray[np.intp]:
     # A backend that is back on trial goes out again at its first fault.
     on_trial = rows["ban"] > 0
     refusing = rows["refusals"] >= np.where(on_trial, 1, rows["fall"])
+    # One closed port among several, such as RTCP's beside RTP's, leaves other flows unrefused.
+    wholly = rows["recent_refused"] >= 0.75 * (rows["recent_attempts"] - rows["recent_accepted"])
+    refusing &= rows["one_port"] | (rows["sole_witness"] & wholly)
     silent = (rows["unanswered"] > 0) & (rows["silent_since"] <= now - PATIENCE)
 
-    mute = silent & rows["trusts_silence"] & (rows["silent_since"] <= now - 3 * PATIENCE)
+    mute = silent & rows["sole_witness"] & (rows["silent_since"] <= now - 3 * PATIENCE)
     mute &= rows["unanswered_sessions"] >= np.where(on_trial, 1, SILENT_SESSIONS)
     mute &= rows["accepted_at"] > 0  # else it may never answer, by design
     if mute.any():
         mute &= _others_answer(rows, ~mute)
 
-    guilty = mute | (refusing & rows["trusts_refusals"])
+    guilty = mute | refusing
     if guilty.any():
         rows["ban"][guilty] = np.clip(2 * rows["ban"][guilty], FIRST_BAN, LONGEST_BAN)
         rows["banned_until"][guilty] = now + rows["ban"][guilty]
@@ -165,5 +175,6 @@ def _others_answer(
     accepted = np.bincount(service, rows["recent_accepted"] * witnesses)
     latest = np.zeros(len(attempts))
     np.maximum.at(latest, service, rows["accepted_at"] * witnesses)
-    answers: NDArray[np.bool_] = (accepted >= 0.9 * attempts)[service]
-    return answers & np.greater(latest[service], rows["silent_since"])
+    answer: NDArray[np.bool_] = (accepted >= 0.9 * attempts)[service]
+    answer &= latest[service] > rows["silent_since"]
+    return answer

@@ -1,15 +1,33 @@
 """How backends are checked, and what a node does about one that stays down."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, HttpUrl, model_validator
+from pydantic import AfterValidator, Field, HttpUrl, model_validator
 
 from dispatcher.model.base import Choice, Duration, Model, Name, PortNumber
 
 Streak = Annotated[int, Field(ge=1, le=100)]
 Payload = Annotated[str, Field(max_length=1024)]
-UrlPath = Annotated[str, Field(pattern=r"^/[A-Za-z0-9._~!$&'()*+,;=:@/?%-]*$", max_length=1024)]
+
+
+def _is_url_path(path: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", path):
+        raise ValueError("expected a path such as /healthz, with spaces and the like %-encoded")
+    return path
+
+
+def _is_number_or_name(port: int | str) -> int | str:
+    if isinstance(port, str) and not any(map(str.isalpha, port)):
+        raise ValueError(f"expected a port from 1 to 65535 or a port's name, not {port}")
+    return port
+
+
+PortOrName = Annotated[
+    PortNumber | Name, Field(union_mode="left_to_right"), AfterValidator(_is_number_or_name)
+]
+UrlPath = Annotated[str, Field(max_length=1024), AfterValidator(_is_url_path)]
 
 
 class CheckType(Choice):
@@ -52,7 +70,7 @@ _ONLY_FOR = {
 class HealthCheck(Model):
     type: CheckType | None = None
     """By default TCP, where the Service has a TCP port. `None` turns passive checks off too."""
-    port: PortNumber | Name | None = Field(None, union_mode="left_to_right")
+    port: PortOrName | None = None
     """A number, or a name in each backend's `ports`. By default, the first target port."""
     interval: Annotated[Duration, Field(ge=0.1, le=3600)] = 2
     timeout: Annotated[Duration, Field(ge=0.01, le=60)] = 1

@@ -15,8 +15,13 @@ _OPTIONS = (
     # A shared subchannel would carry its reconnection backoff from one probe to the next.
     ("grpc.use_local_subchannel_pool", 1),
 )
-# gRPC's own account of a failure may quote the backend, so only these phrases are passed on.
-_CAUSES = ("connection refused", "certificate_verify_failed", "hostname verification", "handshake")
+# gRPC's own account of a failure may quote the backend, so it is never passed on.
+_CAUSES = {
+    "connection refused": "connection refused",
+    "certificate_verify_failed": "bad certificate",
+    "hostname verification": "bad certificate: it is for another name",
+    "handshake": "TLS failed",
+}
 
 
 async def probe(target: Target) -> None:
@@ -26,8 +31,8 @@ async def probe(target: Target) -> None:
             reply = await HealthStub(channel).Check(request)
     except grpc.aio.AioRpcError as error:
         details = (error.details() or "").lower()
-        cause = next((f" ({cause})" for cause in _CAUSES if cause in details), "")
-        raise ProbeError(error.code().name + cause) from None
+        causes = (cause for phrase, cause in _CAUSES.items() if phrase in details)
+        raise ProbeError(next(causes, error.code().name)) from None
     if reply is None or reply.status != HealthCheckResponse.SERVING:
         raise ProbeError("not serving")
 
