@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from dispatcher.model.plan import Counts
 
+Rows = dict[str, NDArray[Any]]
+
 PATIENCE = 1.0
 """How long flows may go unanswered before that is silence; also the least gap between doubts."""
 MEMORY = 30.0
@@ -47,7 +49,7 @@ _NO_ROWS = np.empty(0, np.intp)
 
 class PassiveChecks:
     def __init__(self) -> None:
-        self._columns: dict[str, NDArray[Any]] = {name: np.zeros(0, kind) for name, kind in _ROW}
+        self._columns: Rows = {name: np.zeros(0, kind) for name, kind in _ROW}
         self._now = 0.0
         self._last_totals = b""
         self._judged_at = 0.0
@@ -99,12 +101,12 @@ class PassiveChecks:
         self._last_totals, self._judged_at = totals, now
         rows = {name: column[: len(counts.sessions)] for name, column in self._columns.items()}
         _gather_evidence(rows, counts, now, elapsed)
-        return _judge(rows, now) if (rows["unanswered"] | rows["refusals"]).any() else _NO_ROWS
+        if not (rows["unanswered"] | rows["refusals"]).any():
+            return _NO_ROWS
+        return _judge(rows, counts.sessions, now)
 
 
-def _gather_evidence(
-    rows: dict[str, NDArray[Any]], counts: Counts, now: float, elapsed: float
-) -> None:
+def _gather_evidence(rows: Rows, counts: Counts, now: float, elapsed: float) -> None:
     def news(name: str) -> NDArray[np.int64]:
         total = getattr(counts, name)
         increase: NDArray[np.int64] = np.maximum(total - rows[name], 0) * rows["primed"]
@@ -139,13 +141,12 @@ def _gather_evidence(
         rows[name] *= stands
 
 
-def _judge(rows: dict[str, NDArray[Any]], now: float) -> NDArray[np.intp]:
+def _judge(rows: Rows, sessions: NDArray[np.int64], now: float) -> NDArray[np.intp]:
     # A backend that is back on trial goes out again at its first fault.
     on_trial = rows["ban"] > 0
     refusing = rows["refusals"] >= np.where(on_trial, 1, rows["fall"])
-    # One closed port among several, such as RTCP's beside RTP's, leaves other flows unrefused.
-    wholly = rows["recent_refused"] >= 0.75 * (rows["recent_attempts"] - rows["recent_accepted"])
-    refusing &= rows["one_port"] | (rows["sole_witness"] & wholly)
+    if refusing.any():
+        refusing &= rows["one_port"] | (rows["sole_witness"] & _refuses_alone(rows, sessions))
     silent = (rows["unanswered"] > 0) & (rows["silent_since"] <= now - PATIENCE)
 
     mute = silent & rows["sole_witness"] & (rows["silent_since"] <= now - 3 * PATIENCE)
@@ -166,9 +167,16 @@ def _judge(rows: dict[str, NDArray[Any]], now: float) -> NDArray[np.intp]:
     return np.flatnonzero(doubted)
 
 
-def _others_answer(
-    rows: dict[str, NDArray[Any]], witnesses: NDArray[np.bool_]
-) -> NDArray[np.bool_]:
+def _refuses_alone(rows: Rows, sessions: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Tell a dead backend from a port that none listens on, such as RTCP's beside RTP's."""
+    refused = rows["recent_refused"]
+    witnesses = np.bincount(rows["service"], (sessions > 0) & (refused < 0.5))
+    alone: NDArray[np.bool_] = witnesses[rows["service"]] > 0
+    alone &= refused >= 0.75 * (rows["recent_attempts"] - rows["recent_accepted"])
+    return alone
+
+
+def _others_answer(rows: Rows, witnesses: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Whether the rest of each row's Service answers nearly every flow. In a flood it does not."""
     service = rows["service"]
     attempts = np.bincount(service, rows["recent_attempts"] * witnesses)

@@ -101,8 +101,16 @@ def test_refusals_count_for_nothing_with_checks_off_or_in_a_port_range(options):
 
 def test_one_closed_port_of_two_is_no_fault_but_two_are():
     traffic = Traffic(ports=[*UDP, {"port": 5001, "protocol": "UDP"}])
+    traffic.counts.sessions[:] = 1
     assert traffic.always_up(60, {"attempts": 2, "started": 2, "refused": 1})
     assert traffic.seconds_until([False, True], {"attempts": 2, "refused": 2}) < 30
+
+
+@pytest.mark.parametrize(("sessions", "other"), [(1, {"refused": 1}), (0, {})])
+def test_a_port_that_may_be_closed_on_every_backend_is_no_fault(sessions, other):
+    traffic = Traffic(ports=[*UDP, {"port": 5001, "protocol": "UDP"}])
+    traffic.counts.sessions[:] = 1, sessions
+    assert traffic.always_up(60, {"refused": 1}, other)
 
 
 def test_a_reused_row_inherits_neither_ban_nor_totals():
