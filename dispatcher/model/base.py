@@ -68,7 +68,7 @@ class _Key(NamedTuple):
 
 @functools.cache
 def _keys_of(model: type[Model]) -> dict[str, _Key]:
-    keys = {}
+    keys: dict[str, _Key] = {}
     for name, field in model.model_fields.items():
         kind, alias = field.annotation, field.validation_alias
         aliases = [str(a) for a in alias.choices] if isinstance(alias, AliasChoices) else [alias]

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from dispatcher.model.base import NAME_PATTERN, NestedError
 from dispatcher.model.errors import InvalidError
+from dispatcher.model.text import printable
 
 KeyPath = tuple[str | int, ...]
 M = TypeVar("M", bound=BaseModel)
@@ -82,13 +83,6 @@ def first_fault(errors: Sequence[Mapping[str, Any]], *, show_values: bool = True
         expected = "a name of letters, digits and . _ : - that starts with a letter or digit"
     found = f", not {_describe(error['input'])}" if show_values else ""
     return Fault(path, f"expected {expected}{found}")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that it stays text in a terminal or a log."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _is_schema_step(step: str | int) -> bool:

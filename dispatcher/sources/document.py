@@ -13,7 +13,8 @@ from pydantic import ValidationError
 
 from dispatcher.model.base import fold
 from dispatcher.model.errors import InvalidError
-from dispatcher.model.faults import Fault, KeyPath, M, first_fault, printable
+from dispatcher.model.faults import Fault, KeyPath, M, first_fault
+from dispatcher.model.text import printable
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
@@ -24,16 +25,19 @@ _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 
 
 class Document:
-    def __init__(self, name: str, content: bytes) -> None:
+    """Errors in a `secret` document give the line, and quote nothing that might be the secret."""
+
+    def __init__(self, name: str, content: bytes, *, secret: bool = False) -> None:
+        self._secret = secret
         self._name = printable(name)
         self._content = content
         if len(content) > MAX_BYTES:
             raise InvalidError(f"{self._name}: larger than the limit of {MAX_BYTES >> 20} MiB")
 
     @classmethod
-    def read(cls, path: Path) -> "Document":
+    def read(cls, path: Path, *, secret: bool = False) -> "Document":
         with open_document(path) as file:
-            return cls(str(path), file.read(MAX_BYTES + 1))
+            return cls(str(path), file.read(MAX_BYTES + 1), secret=secret)
 
     def parse(self) -> Any:
         """The content as dicts, lists, text and None."""
@@ -45,24 +49,27 @@ class Document:
             context = f", {error.context} from line {began}" if began != line else ""
             tabs = b"\t" in b"".join(self._content.splitlines()[line - 1 : line])
             hint = "; indent with spaces, not tabs" if tabs else ""
-            message = printable(f"{error.problem}{context}{hint}")
+            problem = "not valid YAML" if self._secret else error.problem
+            message = printable(f"{problem}{context}{hint}")
             raise InvalidError(f"{self._name}:{line}: {message}") from None
         except yaml.reader.ReaderError as error:
             line = self._content.count(b"\n", 0, error.position) + 1
             message = f"{error.reason}; expected text encoded as UTF-8"
             raise InvalidError(f"{self._name}:{line}: {message}") from None
 
-    def validate(self, model: type[M], data: object, *, show_values: bool = True) -> M:
+    def validate(self, model: type[M], data: object) -> M:
         try:
             return model.model_validate(data)
         except ValidationError as error:
-            fault = first_fault(error.errors(include_url=False), show_values=show_values)
+            fault = first_fault(error.errors(include_url=False), show_values=not self._secret)
         line, path = self._locate(fault.path)
+        if self._secret and fault.message.startswith("unknown key"):
+            path = path[:-1]
         raise InvalidError(f"{self._name}:{line}: {Fault(path, fault.message)}")
 
     def _locate(self, path: KeyPath) -> tuple[int, KeyPath]:
         """The line of `path` or of its nearest parent, and `path` as the file spells it."""
-        node = yaml.compose(self._content, yaml.CSafeLoader)
+        node: Any = yaml.compose(self._content, yaml.CSafeLoader)
         line, spelled = node.start_mark.line, list[str | int]()
         for depth, step in enumerate(path):
             if isinstance(step, int):
@@ -88,6 +95,15 @@ def open_document(path: Path) -> BinaryIO:
         return path.open("rb")
     except OSError as error:
         raise InvalidError(printable(f"{path}: {error.strerror}")) from None
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Differs after each change to what `path` leads to."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
 def _plural(key: yaml.Node) -> str:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from dispatcher.model.config import Config, Desired
 from dispatcher.model.errors import InvalidError
 from dispatcher.model.service import Service
-from dispatcher.sources.document import MAX_BYTES, Document, open_document
+from dispatcher.sources.document import MAX_BYTES, Document, open_document, stamp
 
 # Polling `stat` follows renames, swapped symlinks and remounts alike, which inotify does not.
 _POLL = 0.05
@@ -36,7 +36,7 @@ class FileSource:
         return self._interpret(Document.read(self._path))
 
     async def follow(self, publish: Callable[[Desired], None]) -> None:
-        seen = self._stamp()
+        seen = stamp(self._path)
         good = await asyncio.to_thread(self.read)
         publish(good)
 
@@ -45,31 +45,24 @@ class FileSource:
 
         while True:
             await asyncio.sleep(_POLL)
-            if self._stamp() == seen:
+            if stamp(self._path) == seen:
                 continue
             try:
                 seen = await self._settled()
                 document = await self._once_closed(report)
-                if self._stamp() == seen:
+                if stamp(self._path) == seen:
                     good = await asyncio.to_thread(self._interpret, document)
                     publish(good)
             except InvalidError as error:
                 report(str(error))
 
-    def _stamp(self) -> tuple[int, ...] | None:
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return None
-        return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
-
     async def _settled(self) -> tuple[int, ...] | None:
         """Wait out a run of appends, or the gap in which an editor has moved the file aside."""
         while True:
-            stamp = self._stamp()
+            before = stamp(self._path)
             await asyncio.sleep(_SETTLE)
-            if self._stamp() == stamp:
-                return stamp
+            if stamp(self._path) == before:
+                return before
 
     async def _once_closed(self, report: Callable[[str], None]) -> Document:
         """Half a file is often valid YAML, with Services missing: wait for its writer to finish."""

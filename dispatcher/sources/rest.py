@@ -89,7 +89,7 @@ class RestStore:
         digest = hashlib.sha256(record.name.encode()).hexdigest()[:16]
         file = StateFile(self._directory / f"{record.name[:128]}-{digest}.json", _VERSION)
         if record.service or record.overrides:
-            file.save(record.model_dump(mode="json", exclude_defaults=True))
+            file.save(record.model_dump(mode="json", exclude_unset=True))
             self._records[record.name] = record
         else:
             file.delete()

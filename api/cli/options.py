@@ -1,0 +1,57 @@
+"""The options and arguments that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dispatcher.model.errors import HeadroomError
+
+if TYPE_CHECKING:
+    from api.client import Client
+
+SOCKET = Path("/run/headroom/admin.sock")
+STATE_DIR = Path("/var/lib/headroom")
+PIN_DIR = Path("/sys/fs/bpf/headroom")
+
+
+def connect(socket: Path) -> "Client":
+    from api.client import Client
+
+    return Client(socket)
+
+
+def _complete_service(context: typer.Context, incomplete: str) -> list[str]:
+    try:
+        services = connect(context.params.get("socket") or SOCKET).get("services", spec=False)
+    except HeadroomError:
+        return []
+    return [each["name"] for each in services if each["name"].startswith(incomplete)]
+
+
+def _complete_backend(context: typer.Context, incomplete: str) -> list[str]:
+    try:
+        client = connect(context.params.get("socket") or SOCKET)
+        backends = client.get("services", context.params["service"])["backends"]
+    except HeadroomError:
+        return []
+    return [each["name"] for each in backends if each["name"].startswith(incomplete)]
+
+
+def _path(name: str, meaning: str) -> typer.models.OptionInfo:
+    # Not `readable`: that check would hide our own advice to use sudo.
+    return typer.Option(envvar=f"HEADROOM_{name}", help=meaning, readable=False)  # type: ignore[no-any-return]
+
+
+Socket = Annotated[Path, _path("SOCKET", "The daemon's admin socket.")]
+StateDir = Annotated[Path, _path("STATE_DIR", "Where what must survive a reboot is kept.")]
+PinDir = Annotated[Path, _path("PIN_DIR", "Where programs and maps are pinned, on bpffs.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", autocompletion=_complete_service)]
+AnyService = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[SERVICE]", help="Only this Service.", autocompletion=_complete_service
+    ),
+]
+BackendName = Annotated[str, typer.Argument(metavar="BACKEND", autocompletion=_complete_backend)]

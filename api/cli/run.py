@@ -1,0 +1,73 @@
+"""`run` and `detach`: putting Headroom on a node, and taking it off."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir, connect
+from dispatcher.model.errors import ConflictError, HostError, InvalidError
+
+
+def run(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve this file, and follow edits to it.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve the API over TCP too.")
+    ] = None,
+    tokens: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The tokens that --listen accepts.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For --listen, unless it is loopback.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate's key.")
+    ] = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Serve metrics and probes, to anyone.")
+    ] = None,
+    log_format: Annotated[Literal["text", "json"], typer.Option(case_sensitive=False)] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)
+    ] = "info",
+    socket: Socket = SOCKET,
+    state_dir: StateDir = STATE_DIR,
+    pin_dir: PinDir = PIN_DIR,
+) -> None:
+    """Serve Services on this node.
+
+    Stopping it leaves traffic flowing; `headroom detach` ends that.
+    """
+    import asyncio
+
+    from api import listeners, logs, process
+    from dispatcher.daemon import Daemon
+    from dispatcher.sources.file import FileSource
+
+    if config is None:
+        raise InvalidError("say what to serve, with --config FILE")
+    source = FileSource(config)
+    logs.configure(as_json=log_format == "json", level=log_level)
+    with ExitStack() as stack:
+        opened = listeners.Listeners(
+            admin=stack.enter_context(listeners.admin_socket(socket)),
+            remote=listeners.remote(listen, tokens, tls_cert, tls_key) if listen else None,
+            metrics=listeners.tcp_socket("--metrics", metrics) if metrics else None,
+        )
+        asyncio.run(process.run(Daemon(source, state_dir=state_dir, pin_dir=pin_dir), opened))
+
+
+def detach(socket: Socket = SOCKET, pin_dir: PinDir = PIN_DIR) -> None:
+    """Remove all that `run` installed, ending its sessions."""
+    from dispatcher import datapath
+
+    try:
+        if connect(socket).is_answering():
+            raise ConflictError(f"a daemon answers on {socket}, and would attach again: stop it")
+        datapath.detach(pin_dir)
+    except PermissionError:
+        raise HostError("only root can detach: run this with sudo") from None
+    print("Detached.")

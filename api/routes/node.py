@@ -1,0 +1,29 @@
+"""The node, and the flows that it holds."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from pydantic import IPvAnyAddress
+
+from api.routes import daemon_of
+from dispatcher.model.status import FlowPage, NodeStatus
+
+router = APIRouter(prefix="/v1", tags=["node"])
+
+
+@router.get("/node")
+async def get_node(request: Request) -> NodeStatus:
+    """Attachments and why, table use, drops by reason, and what needs an operator."""
+    return daemon_of(request).node()
+
+
+@router.get("/flows")
+async def list_flows(
+    request: Request,
+    service: str | None = None,
+    client: IPvAnyAddress | None = None,
+    cursor: Annotated[int, Query(ge=0, lt=2**53)] = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> FlowPage:
+    """A page of flows. Pass its `next` as `cursor` until that is null."""
+    return daemon_of(request).flows(service=service, client=client, cursor=cursor, limit=limit)
