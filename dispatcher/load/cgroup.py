@@ -30,13 +30,10 @@ def node_size() -> tuple[int, int]:
 class Level:
     """One cgroup. The meters of all the cgroups below it share its readings."""
 
-    __slots__ = (
-        "__weakref__", "_cached", "_files", "_floor", "_path", "_pressure", "_rates", "_read_at",
-        "_thrashing", "_turn", "_used", "bytes", "cpu", "cpus", "memory", "quota",
-    )  # fmt: skip
-
     def __init__(self, root: Path, path: str) -> None:
         self._path = path
+        above = cgroupfs.lineage(path)[1:]
+        self.parent: Level | None = _level(root, above[0]) if above else None
         self._files = cgroupfs.files(root, path)
         self._rates = Rates()
         self._pressure = pressure.find(self._files.pressure("cpu"))
@@ -52,6 +49,8 @@ class Level:
         """An ancestor matters only for the resources that it limits."""
         if not own and now - self._read_at < SAME_TURN:
             return
+        if self.parent:
+            self.parent.update(now, own=False)
         if self._turn % LIMITS_EVERY == 0:
             self._read_limits()
         if own or self.quota < math.inf:
@@ -65,7 +64,8 @@ class Level:
         quota, period = self._files.quota()
         if quota != self.quota:
             self._rates = Rates(max(WINDOW, 2 * period))
-        self.quota, self.cpus, self.bytes = quota, self._files.cpus(), self._files.memory_limit()
+        self.quota, self.bytes = quota, self._files.memory_limit()
+        self.cpus = min(self._files.cpus(), self.parent.cpus if self.parent else math.inf)
 
     def _read_cpu(self, now: float) -> Value | None:
         totals = self._files.cpu_time(limited=self.quota < math.inf)
@@ -94,12 +94,16 @@ class Level:
 _levels: WeakValueDictionary[tuple[Path, str], Level] = WeakValueDictionary()
 
 
+def _level(root: Path, path: str) -> Level:
+    return _levels.get((root, path)) or _levels.setdefault((root, path), Level(root, path))
+
+
 def _room(value: Value) -> float:
     return value.size * (1 - value.usage)
 
 
 class CgroupMeter:
-    __slots__ = ("_levels", "_path", "_root")
+    __slots__ = ("_own", "_path", "_root")
 
     lane = "cgroups"
     promises = (Gauge.CPU,)
@@ -107,7 +111,7 @@ class CgroupMeter:
 
     def __init__(self, host: Host, path: str) -> None:
         self._root, self._path = host.cgroups, path
-        self._levels: list[Level] = []
+        self._own: Level | None = None
 
     @property
     def name(self) -> str:
@@ -117,16 +121,15 @@ class CgroupMeter:
 
     def read(self, now: float) -> Reading:
         try:
-            own, *ancestors = self._levels or self._open()
-            own.update(now, own=True)
-            for level in ancestors:
-                level.update(now, own=False)
+            level = self._own = self._own or _level(self._root, self._path)
+            level.update(now, own=True)
         except FileNotFoundError:
-            self._levels = []
+            self._own = None
             raise ReadError(f"not found below {self._root}") from None
 
-        cpu, memory = own.cpu, own.memory
-        for level in ancestors:
+        cpu, memory = level.cpu, level.memory
+        while level.parent:
+            level = level.parent
             if level.quota < math.inf and cpu:
                 cpu = level.cpu and min(cpu, level.cpu, key=_room)
             if level.bytes < math.inf and level.memory:
@@ -139,14 +142,6 @@ class CgroupMeter:
         if memory:
             reading.values[Gauge.MEMORY] = memory
         return reading
-
-    def _open(self) -> list[Level]:
-        self._levels = [
-            _levels.get((self._root, path))
-            or _levels.setdefault((self._root, path), Level(self._root, path))
-            for path in cgroupfs.lineage(self._path)
-        ]
-        return self._levels
 
     def pids(self) -> list[int]:
         """The processes in the cgroup and below it."""

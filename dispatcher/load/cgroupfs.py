@@ -24,6 +24,15 @@ def _count_cpus(ranges: bytes) -> float:
     return sum(int(span[-1]) - int(span[0]) + 1 for span in spans) or math.inf
 
 
+def _spare_cache(stat: bytes, *keys: bytes) -> int:
+    """The page cache that the kernel can take back unnoticed.
+
+    The kubelet counts all active pages as used, so a pod that rereads files would look full.
+    """
+    inactive, active, mapped = (number_after(key, stat) for key in keys)
+    return inactive + max(active - mapped, 0)
+
+
 class V2:
     __slots__ = ("_folder",)
 
@@ -42,6 +51,7 @@ class V2:
         return (math.inf, 0) if quota == b"max" else (int(quota) / int(period), int(period) / 1e6)
 
     def cpus(self) -> float:
+        """Infinite where the controller is not enabled, and an ancestor's set applies."""
         return _count_cpus(_setting(f"{self._folder}/cpuset.cpus.effective"))
 
     def memory_limit(self) -> float:
@@ -58,9 +68,8 @@ class V2:
         return int(read(f"{self._folder}/memory.current"))
 
     def page_cache(self) -> int:
-        """The part of `memory` that the kernel can take back."""
         stat = read(f"{self._folder}/memory.stat")
-        return number_after(b"inactive_file", stat)
+        return _spare_cache(stat, b"inactive_file", b"active_file", b"file_mapped")
 
 
 class V1:
@@ -107,7 +116,10 @@ class V1:
         return int(read(self._file("memory.usage_in_bytes")))
 
     def page_cache(self) -> int:
-        return number_after(b"total_inactive_file", read(self._file("memory.stat")))
+        stat = read(self._file("memory.stat"))
+        return _spare_cache(
+            stat, b"total_inactive_file", b"total_active_file", b"total_mapped_file"
+        )
 
 
 @cache

@@ -10,6 +10,7 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # PROC_PID_INIT_INO
 @dataclass(frozen=True)
 class Host:
     proc: Path = Path("/proc")
+    dev: Path = Path("/dev")
     sys: Path = Path("/sys")
     cgroups: Path = Path("/sys/fs/cgroup")
 

@@ -4,12 +4,11 @@ import threading
 import time
 from typing import Protocol
 
-from dispatcher.load.meter import Deliver, Delivery, Meter, Reading, cause
+from dispatcher.load.meter import Attempt, Deliver, Meter, Reading, cause
 
 # The part of a core that one lane may use. Past that, it reads its meters less often.
-BASE_SHARE = 0.01
-SHARE_PER_METER = 0.00001
-MAX_SHARE = 0.06
+SHARE_PER_METER = 0.0001
+MIN_SHARE, MAX_SHARE = 0.01, 0.06
 
 GRACE = 2.0  # how late a reading may be, on top of two turns of its lane
 
@@ -50,7 +49,7 @@ class Lane:
     def _run(self) -> None:
         cost = 0.0  # of one reading, in CPU seconds
         while meters := self._next_turn():
-            share = min(BASE_SHARE + SHARE_PER_METER * len(meters), MAX_SHARE)
+            share = min(max(SHARE_PER_METER * len(meters), MIN_SHARE), MAX_SHARE)
             period = max(meters[0].period, len(meters) * cost / share)
             started, spent = time.monotonic(), time.thread_time()
             for meter in meters:
@@ -75,4 +74,4 @@ class Lane:
             outcome = meter.read(now)
         except Exception as error:  # whatever a driver does, the other meters go on
             outcome = cause(error)
-        self._deliver(meter, Delivery(outcome, now, lasts))
+        self._deliver(meter, Attempt(outcome, now, lasts))

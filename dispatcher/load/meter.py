@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from dispatcher.model.errors import HeadroomError
-from dispatcher.model.faults import printable
 from dispatcher.model.load import Gauge, Resource
+from dispatcher.model.text import printable
 
 Key = Gauge | str
 """A resource, or the name of one of the application's own metrics."""
@@ -45,18 +45,15 @@ class Reading:
 
     def add(self, key: Key, number: float, device: Hashable = None) -> None:
         """Take a number from outside, unless it can't be right."""
-        if isinstance(key, str):
-            sound, expected = abs(number) <= MAX_METRIC, "a finite number"
+        if isinstance(key, str) and not abs(number) <= MAX_METRIC:
+            self.refuse(key, f"{printable(key[:64])} is {number:g}; expected a finite number")
+        elif isinstance(key, Gauge) and not 0 <= number <= MAX_USAGE:
+            self.refuse(key, f"{key.label} is {number:g}; expected a fraction such as 0.85")
         else:
-            sound, expected = 0 <= number <= MAX_USAGE, "a fraction such as 0.85"
-        if sound:
             self.values[key] = Value(number, device=device)
-        elif isinstance(key, str):
-            self.refuse(key, f"{key[:64]!a} is {number:g}; expected {expected}")
-        else:
-            self.refuse(key, f"{key.label} is {number:g}; expected {expected}")
 
     def refuse(self, key: Key, problem: str) -> None:
+        self.values.pop(key, None)
         self.refused.add(key)
         self.problems.append(problem)
 
@@ -79,8 +76,8 @@ class Meter(Protocol):
         """What to expect of it, until it has shown what it gives."""
 
 
-class Delivery(NamedTuple):
-    """The outcome of one attempt to read a meter."""
+class Attempt(NamedTuple):
+    """One try at reading a meter."""
 
     outcome: Reading | str
     """A reading, or why there is none."""
@@ -88,7 +85,7 @@ class Delivery(NamedTuple):
     lasts: float
 
 
-Deliver = Callable[[Meter, Delivery], None]
+Deliver = Callable[[Meter, Attempt], None]
 
 
 def cause(error: Exception) -> str:

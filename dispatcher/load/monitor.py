@@ -12,7 +12,7 @@ from dispatcher.load.catalogue import Catalogue, Wish
 from dispatcher.load.feed import Feed, choose_cells
 from dispatcher.load.host import Host
 from dispatcher.load.lanes import Lane, LocalMeter
-from dispatcher.load.meter import Delivery, Meter
+from dispatcher.load.meter import Attempt, Meter
 from dispatcher.load.node import NodeMeter
 from dispatcher.load.reported.network import Network, RemoteMeter
 from dispatcher.load.table import NOTHING, Table
@@ -40,7 +40,7 @@ class LoadMonitor:
         self._backends: dict[int, _Backend] = {}
         self._feeds: dict[Hashable, Feed] = {}
         self._pushes: OrderedDict[int, tuple[Feed, float]] = OrderedDict()  # the oldest first
-        self._inbox: dict[Meter, Delivery] = {}
+        self._inbox: dict[Meter, Attempt] = {}
         self._lanes: dict[str, Lane] = {}
         self._network = Network(self._inbox.__setitem__)
         self._running = False
@@ -89,27 +89,27 @@ class LoadMonitor:
             self._remove(row)
 
     def push(self, row: int, report: Report) -> None:
-        now = time.monotonic()
+        now, target = time.monotonic(), self._backends[row].wish.target
         if row in self._pushes:
             feed, _ = self._pushes.pop(row)
         else:
             feed = Feed(pushed.PushedMeter(), self._table)
         self._pushes[row] = feed, now
         feed.rows.add(row)
-        if target := self._backends[row].wish.target:
+        if target:
             feed.keep(target.metric)
-        if feed.accept(Delivery(pushed.to_reading(report), now, pushed.LASTS), merge=True):
+        if feed.accept(Attempt(pushed.to_reading(report), now, pushed.LASTS), merge=True):
             self._point(row)
 
     def sample(self, rows: int, now: float) -> Loads:
         """The latest readings. `now` is on the monotonic clock."""
         changed: set[Feed] = set()
         for _ in range(len(self._inbox)):
-            meter, delivery = self._inbox.popitem()
+            meter, attempt = self._inbox.popitem()
             feed = self._feeds.get(meter.identity)
             if feed and feed.meter is meter:
                 lead = feed.lead
-                if feed.accept(delivery):
+                if feed.accept(attempt):
                     changed.add(feed)
                 if feed.lead is not lead:
                     for row in list(feed.rows):

@@ -24,6 +24,8 @@ def _below_the_root(path: str) -> str:
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if ".." in parts or not path.isprintable():
         raise ValueError("expected a path below the cgroup root, such as /system.slice/app.service")
+    if len(parts) > 32:
+        raise ValueError("expected a path at most 32 cgroups deep")
     return "/" + "/".join(parts)
 
 

@@ -114,4 +114,5 @@ class Drm:
 
 
 def _is_nvidia(folder: Path) -> bool:
-    return (folder / "driver").resolve().name == "nvidia"
+    """These are read through NVML, or as a Jetson, whose host1x driver is named just `drm`."""
+    return (folder / "driver").resolve().name in ("nvidia", "nv_platform", "drm")

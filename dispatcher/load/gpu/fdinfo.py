@@ -1,15 +1,20 @@
 """A device's load as the sum over its clients: the kernel's "DRM client usage stats"."""
 
 import math
+import os
 from collections import defaultdict
 from contextlib import suppress
+from itertools import chain
 
 from dispatcher.load.host import Host, read
 from dispatcher.load.meter import ReadError, Reading
 from dispatcher.load.rate import WINDOW
 from dispatcher.model.load import Gauge
 
-SCAN_PERIOD = 2.0  # finding the clients means looking at every descriptor on the node
+# Finding every client means looking at every descriptor on the node, so that is done seldom.
+# In between, only processes that are new or are clients already are looked at.
+SCAN_PERIOD = 0.5
+FULL_SCAN_PERIOD = 10.0
 
 # By the names that i915, xe and amdgpu give them. Any other engine computes or renders.
 _VIDEO = (Gauge.ENCODER, Gauge.DECODER)
@@ -32,14 +37,16 @@ class Engines:
     def __init__(self, host: Host, name: str, nodes: set[int], gauge: Gauge) -> None:
         self.name = name
         self._host, self._nodes, self._gauge = host, nodes, gauge
-        self._files: list[str] = []
-        self._scanned = -math.inf
+        self._files: dict[int, list[str]] = {}
+        self._strangers: set[int] = set()
+        self._scanned = self._fully_scanned = -math.inf
+        self._driver_counts = False
         self._counters: _Counters = {}
         self._gauges = {gauge}
 
     def read(self, now: float) -> Reading:
         if now - self._scanned >= SCAN_PERIOD:
-            self._files, self._scanned = self._scan(), now
+            self._scan(now)
         before, counters = self._counters, self._read_counters(now)
         busy: defaultdict[str, float] = defaultdict(float)
         for key in counters.keys() & before.keys():
@@ -63,24 +70,31 @@ class Engines:
             reading.add(gauge, min(usage[gauge], 1))
         return reading
 
-    def _scan(self) -> list[str]:
+    def _scan(self, now: float) -> None:
         if not self._host.sees_every_process():
             raise ReadError("its clients are hidden from this PID namespace")
-        files, proc = [], self._host.proc
-        for pid in (int(entry.name) for entry in proc.iterdir() if entry.name.isdigit()):
+        proc = self._host.proc
+        pids = {int(name) for name in os.listdir(proc) if name.isdigit()}  # noqa: PTH208
+        is_full = now - self._fully_scanned >= FULL_SCAN_PERIOD
+        files: dict[int, list[str]] = {}
+        for pid in pids if is_full else pids - self._strangers:
             for descriptor, (_, number) in self._host.open_devices(pid).items():
                 if number in self._nodes:
-                    files.append(f"{proc}/{pid}/fdinfo/{descriptor}")
-        return files
+                    files.setdefault(pid, []).append(f"{proc}/{pid}/fdinfo/{descriptor}")
+        if is_full:
+            self._strangers = pids - files.keys() - self._files.keys()
+            self._fully_scanned = now
+        self._files, self._scanned = files, now
 
     def _read_counters(self, now: float) -> _Counters:
         counters: _Counters = {}
         clients = 0
-        for file in self._files:
+        for file in chain.from_iterable(self._files.values()):
             with suppress(FileNotFoundError, ProcessLookupError):
                 counters |= _parse(read(file).decode(errors="replace"), now)
                 clients += 1
-        if clients and not counters:
+        self._driver_counts |= bool(counters)
+        if clients and not self._driver_counts:
             raise ReadError("this kernel's driver does not report how busy its engines are")
         return counters
 

@@ -71,7 +71,7 @@ class Nvidia:
         self._host = host
 
     def present(self) -> bool:
-        return (self._host.proc / "driver/nvidia").exists()
+        return (self._host.dev / "nvidiactl").exists()
 
     def knows(self, name: str) -> bool:
         return name.isdigit() or name.startswith(("GPU-", "MIG-", "nvidia"))
@@ -85,7 +85,7 @@ class Nvidia:
                 return Gpu(_by_minor()[int(node[1])])
             return Gpu(nvml.nvmlDeviceGetHandleByUUID(name))
         except (KeyError, nvml.NVMLError_NotFound, nvml.NVMLError_InvalidArgument):
-            raise ReadError(f"NVML knows no GPU {name}") from None
+            raise ReadError("NVML knows no such GPU") from None
 
     def used_by(self, pids: Sequence[int]) -> list[Accelerator]:
         opened = {pid: minors for pid in pids if (minors := self._open_minors(pid))}

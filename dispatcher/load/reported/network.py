@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Hashable
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from dispatcher.load.meter import Deliver, Delivery, ReadError, Reading, cause
+from dispatcher.load.meter import Attempt, Deliver, ReadError, Reading, cause
 from dispatcher.model.load import Endpoint, Gauge
 from dispatcher.model.service import Address
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 TIMEOUT = 2.0
 MAX_RATE = 200  # readings a second, from all backends together
+MAX_SHARE = 0.05  # of a core, for parsing all their replies
 
 
 class RemoteMeter(ABC):
@@ -29,6 +30,8 @@ class RemoteMeter(ABC):
         self.name = f"{self.kind} {self.authority}"
         self.identity: Hashable = (self.name, spec.model_dump_json())
         self.interval = spec.interval
+        self.cost = 0.0
+        """The CPU time that making sense of the last reply took, where that can be much."""
 
     @abstractmethod
     def readings(self, network: "Network") -> AsyncGenerator[Reading]:
@@ -76,9 +79,9 @@ class Network:
 
     def interval(self, meter: RemoteMeter) -> float:
         """Slow the most eager meters first, so that one Service can't use up the budget."""
-        if self._rate <= MAX_RATE:
-            return meter.interval
-        return max(meter.interval, len(self._tasks) / MAX_RATE)
+        fair = len(self._tasks) / MAX_RATE if self._rate > MAX_RATE else 0
+        share = MAX_SHARE / max(len(self._tasks), 5)
+        return max(meter.interval, fair, meter.cost / share)
 
     @asynccontextmanager
     async def get(
@@ -116,4 +119,4 @@ class Network:
 
     def _publish(self, meter: RemoteMeter, outcome: Reading | str) -> None:
         lasts = 2 * self.interval(meter) + TIMEOUT + 1
-        self._deliver(meter, Delivery(outcome, time.monotonic(), lasts))
+        self._deliver(meter, Attempt(outcome, time.monotonic(), lasts))

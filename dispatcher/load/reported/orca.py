@@ -18,7 +18,9 @@ from dispatcher.model.service import Address
 STREAM = "/xds.service.orca.v3.OpenRcaService/StreamCoreMetrics"
 HEADER = "endpoint-load-metrics"
 MAX_REPORT = 16 << 10
-MAX_BURST = 100  # reports in a second
+MAX_BURST = 100
+MAX_RATE = 25  # reports a second, once the burst is used up
+FLOOD_COST = 0.05  # what a burst takes to read; it delays the next attempt by seconds
 MAX_SILENCE = 75.0  # gRPC's servers report at most every 30 s, unless configured otherwise
 
 _GAUGES = {
@@ -64,6 +66,7 @@ class OrcaStreamMeter(_OrcaMeter):
         scheme = "ipv6" if self.authority.startswith("[") else "ipv4"
         async with grpc.aio.insecure_channel(f"{scheme}:{self.authority}", options) as channel:
             stream: Any = channel.unary_stream(STREAM)
+            self.cost = 0
             call = stream(orca_messages.request(network.interval(self)))
             allowance, last = float(MAX_BURST), None
             try:
@@ -74,9 +77,10 @@ class OrcaStreamMeter(_OrcaMeter):
                         raise ReadError("the stream ended")
                     now = time.monotonic()
                     gap, last = now - (last or now), now
-                    allowance = min(allowance + gap * MAX_BURST, MAX_BURST) - 1
+                    allowance = min(allowance + gap * MAX_RATE, MAX_BURST) - 1
                     if allowance < 0:
-                        raise ReadError(f"over {MAX_BURST} reports a second")
+                        self.cost = FLOOD_COST
+                        raise ReadError(f"over {MAX_RATE} reports a second")
                     reading = self.interpret(orca_messages.Report.FromString(message))
                     reading.lasts = min(2.5 * gap, MAX_SILENCE)
                     yield reading

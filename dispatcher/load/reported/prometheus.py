@@ -15,7 +15,9 @@ from dispatcher.model.policy import Target
 from dispatcher.model.service import Address
 
 MAX_PAGE = 4 << 20
-MAX_SERIES_TEXT = 64 << 10  # of one metric: the parser is slow, and runs in the event loop
+MAX_SERIES_TEXT = 32 << 10  # of one metric: the parser is slow, and runs in the event loop
+
+_PLAIN = re.compile(r'[^"\\\n]+').fullmatch  # a label value that is written without escapes
 
 _Labels = frozenset[tuple[str, str]]
 
@@ -26,6 +28,7 @@ class _Metric:
     def __init__(self, name: str, labels: Mapping[str, str], worst: Callable[..., float]) -> None:
         self._name, self._labels, self._worst = name, frozenset(labels.items()), worst
         self._lines = re.compile(rb"\n" + re.escape(name.encode()) + rb"[{ \t][^\n]*")
+        self._hints = [f'{key}="{labels[key]}"'.encode() for key in labels if _PLAIN(labels[key])]
         self._rates: dict[_Labels, Rates] = {}
 
     def read(self, page: bytes | bytearray, now: float) -> float:
@@ -44,10 +47,11 @@ class _Metric:
         return self._worst(rate[0] for rate in rates if rate)
 
     def _series(self, page: bytes | bytearray) -> dict[_Labels, float]:
-        text = b""
-        for line in self._lines.finditer(page):
-            if len(text := text + line[0]) > MAX_SERIES_TEXT:
-                raise ReadError(f"the series of {self._name} take over {MAX_SERIES_TEXT >> 10} KiB")
+        lines = self._lines.findall(page)
+        for hint in self._hints:
+            lines = [line for line in lines if hint in line]
+        if len(text := b"".join(lines)) > MAX_SERIES_TEXT:
+            raise ReadError(f"the series of {self._name} take over {MAX_SERIES_TEXT >> 10} KiB")
         try:
             return {
                 labels: float(sample.value)
@@ -82,8 +86,9 @@ class PrometheusMeter(PolledMeter):
             async for chunk in response.content.iter_any():
                 page += chunk
                 if len(page) > MAX_PAGE:
+                    self.cost = 0.005  # about what receiving it took
                     raise ReadError(f"the page is over {MAX_PAGE >> 20} MiB")
-        reading, now = Reading(), time.monotonic()
+        reading, now, started = Reading(), time.monotonic(), time.thread_time()
         for key, metric in self._metrics.items():
             try:
                 number = metric.read(page, now)
@@ -92,4 +97,5 @@ class PrometheusMeter(PolledMeter):
             else:
                 full = 1 if isinstance(key, str) else self._spec.full
                 reading.add(key, number / full, self._device)
+        self.cost = time.thread_time() - started
         return reading
