@@ -72,10 +72,10 @@ class Network:
         self._tasks.pop(meter).cancel()
 
     async def close(self) -> None:
-        await asyncio.gather(*self._unfinished, return_exceptions=True)
         if session := self._session:
             self._session = None
             await session.close()
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
 
     def interval(self, meter: RemoteMeter) -> float:
         """Slow the most eager meters first, so that one Service can't use up the budget."""
