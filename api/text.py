@@ -1,5 +1,6 @@
-"""Plain text for a terminal or a pipe. Rich would take seconds over ten thousand rows."""
+"""The words and figures that the commands, `top` and the status page share."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,10 @@ STATE_COLOURS = {"ready": "green", "full": "yellow", "draining": "cyan", "down":
 def table(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, indent: str = ""
 ) -> list[str]:
-    """Aligned lines. A heading that starts with `>` aligns its column to the right."""
+    """Aligned lines. A heading that starts with `>` aligns its column to the right.
+
+    Rich's tables would take seconds over ten thousand rows.
+    """
     lines = [[name.removeprefix(">") for name in header]]
     lines += [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -43,6 +47,16 @@ def readings(load: Mapping[str, float], *, digits: int = 0) -> str:
         f"{name} {value:g}" if name == "target" else f"{name} {value:.{digits}%}"
         for name, value in load.items()
     )
+
+
+def busiest(load: Mapping[str, float]) -> tuple[str, float]:
+    """The resource that is most in use, and its fraction."""
+    fractions = (each for each in load.items() if each[0] != "target")
+    return max(fractions, key=lambda each: each[1], default=("unknown", math.nan))
+
+
+def problems(by_place: Mapping[str, str]) -> list[str]:
+    return [text if place in text else f"{place}: {text}" for place, text in by_place.items()]
 
 
 def frontends(spec: Mapping[str, Any]) -> str:
