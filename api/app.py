@@ -9,7 +9,8 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
 from api.metrics import Metrics
-from api.routes import node, probes, services, sessions
+from api.page.recent import Recent
+from api.routes import node, page, probes, services, sessions
 from dispatcher.model import errors
 from dispatcher.model.base import Model
 from dispatcher.model.faults import Fault, first_fault
@@ -31,9 +32,10 @@ class Problem(Model):
     """What was wrong, where, and what was expected."""
 
 
-def admin_app(daemon: "Daemon", metrics: Metrics) -> FastAPI:
+def admin_app(daemon: "Daemon", metrics: Metrics, recent: Recent) -> FastAPI:
     app = _app(daemon, metrics, openapi_url="/openapi.json")
-    for module in (node, services, sessions):
+    app.state.recent = recent
+    for module in (node, page, services, sessions):
         app.include_router(module.router)
     return app
 

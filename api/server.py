@@ -16,6 +16,7 @@ from api import gate
 from api.app import admin_app, metrics_app
 from api.listeners import Listeners
 from api.metrics import Metrics
+from api.page.recent import Recent
 
 if TYPE_CHECKING:
     from dispatcher.daemon import Daemon
@@ -29,9 +30,10 @@ _NO_LOGIN = 2**32 - 1
 async def serve(daemon: "Daemon", listeners: Listeners) -> None:
     """Until cancelled."""
     refusals = gate.Refusals()
-    metrics = Metrics(daemon, refusals)
-    admin = admin_app(daemon, metrics)
+    metrics, recent = Metrics(daemon, refusals), Recent()
+    admin = admin_app(daemon, metrics, recent)
     async with asyncio.TaskGroup() as group:
+        group.create_task(recent.record(daemon))
         group.create_task(_serve(gate.Gate(admin, gate.root, refusals), listeners.admin))
         if remote := listeners.remote:
             guarded = gate.Gate(admin, gate.bearer(remote.tokens), refusals)

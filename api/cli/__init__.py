@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from api.cli import check, demo, drain, flows, run, status
+from api.cli import check, controller, demo, drain, flows, run, status
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
 
@@ -17,12 +17,15 @@ app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, no_args
 app.command()(run.run)
 app.command()(check.check)
 app.command()(status.status)
+app.command()(status.top)
 app.command()(status.explain)
 app.command()(flows.flows)
 app.command()(drain.drain)
 app.command()(drain.undrain)
 app.command()(flows.evict)
 app.command()(run.detach)
+app.command()(controller.controller)
+app.command(hidden=True)(controller.retire)
 app.command()(demo.demo)
 app.command()(check.schema)
 

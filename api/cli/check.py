@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from api.cli.text import count
+from api.text import count
 
 
 def check(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from api.cli.options import SOCKET, BackendName, ServiceName, Socket, connect
-from api.cli.text import count
+from api.text import count
 from dispatcher.model.errors import ConflictError, NotFoundError
 
 _POLL = 0.25

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from api.cli.options import SOCKET, AnyService, AsJson, ServiceName, Socket, connect
-from api.cli.text import count, endpoint, span, table
+from api.text import count, endpoint, span, table
 from dispatcher.model.errors import NotFoundError
 
 _PAGE = 1000

@@ -1,7 +1,7 @@
 """The options and arguments that several commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -23,10 +23,10 @@ def connect(socket: Path) -> "Client":
 
 def _complete_service(context: typer.Context, incomplete: str) -> list[str]:
     try:
-        services = connect(context.params.get("socket") or SOCKET).get("services", spec=False)
+        names = connect(context.params.get("socket") or SOCKET).get("service-names")
     except HeadroomError:
         return []
-    return [each["name"] for each in services if each["name"].startswith(incomplete)]
+    return [name for name in names if name.startswith(incomplete)]
 
 
 def _complete_backend(context: typer.Context, incomplete: str) -> list[str]:
@@ -38,20 +38,23 @@ def _complete_backend(context: typer.Context, incomplete: str) -> list[str]:
     return [each["name"] for each in backends if each["name"].startswith(incomplete)]
 
 
-def _path(name: str, meaning: str) -> typer.models.OptionInfo:
+def service_argument(metavar: str, meaning: str | None = None) -> Any:
+    return typer.Argument(metavar=metavar, help=meaning, autocompletion=_complete_service)
+
+
+def _path(name: str, meaning: str) -> Any:
     # Not `readable`: that check would hide our own advice to use sudo.
-    return typer.Option(envvar=f"HEADROOM_{name}", help=meaning, readable=False)  # type: ignore[no-any-return]
+    return typer.Option(envvar=f"HEADROOM_{name}", help=meaning, readable=False)
 
 
 Socket = Annotated[Path, _path("SOCKET", "The daemon's admin socket.")]
 StateDir = Annotated[Path, _path("STATE_DIR", "Where what must survive a reboot is kept.")]
 PinDir = Annotated[Path, _path("PIN_DIR", "Where programs and maps are pinned, on bpffs.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ServiceName = Annotated[str, typer.Argument(metavar="SERVICE", autocompletion=_complete_service)]
-AnyService = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[SERVICE]", help="Only this Service.", autocompletion=_complete_service
-    ),
+LogFormat = Annotated[Literal["text", "json"], typer.Option(case_sensitive=False)]
+LogLevel = Annotated[
+    Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ServiceName = Annotated[str, service_argument("SERVICE")]
+AnyService = Annotated[str | None, service_argument("[SERVICE]", "Only this Service.")]
 BackendName = Annotated[str, typer.Argument(metavar="BACKEND", autocompletion=_complete_backend)]

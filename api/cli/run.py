@@ -2,11 +2,32 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir, connect
+from api.cli.controller import (
+    POOL_LABEL,
+    Kubeconfig,
+    LbClass,
+    Namespace,
+    NodeName,
+    PeerSelector,
+    PoolLabel,
+    SettingsFile,
+    cluster_source,
+)
+from api.cli.options import (
+    PIN_DIR,
+    SOCKET,
+    STATE_DIR,
+    LogFormat,
+    LogLevel,
+    PinDir,
+    Socket,
+    StateDir,
+    connect,
+)
 from dispatcher.model.errors import ConflictError, HostError, InvalidError
 
 
@@ -14,6 +35,16 @@ def run(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Serve this file, and follow edits to it.")
     ] = None,
+    kubernetes: Annotated[
+        bool, typer.Option("--kubernetes", help="Serve a cluster's LoadBalancer Services.")
+    ] = False,
+    lb_class: LbClass = None,
+    kubeconfig: Kubeconfig = None,
+    node: NodeName = None,
+    settings: SettingsFile = None,
+    pool_label: PoolLabel = POOL_LABEL,
+    namespace: Namespace = "default",
+    peer_selector: PeerSelector = None,
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve the API over TCP too.")
     ] = None,
@@ -29,10 +60,8 @@ def run(
     metrics: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Serve metrics and probes, to anyone.")
     ] = None,
-    log_format: Annotated[Literal["text", "json"], typer.Option(case_sensitive=False)] = "text",
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)
-    ] = "info",
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
     socket: Socket = SOCKET,
     state_dir: StateDir = STATE_DIR,
     pin_dir: PinDir = PIN_DIR,
@@ -43,13 +72,28 @@ def run(
     """
     import asyncio
 
-    from api import listeners, logs, process
     from dispatcher.daemon import Daemon
+
+    from api import listeners, logs, process
+    from dispatcher.sources import Source
     from dispatcher.sources.file import FileSource
 
-    if config is None:
-        raise InvalidError("say what to serve, with --config FILE")
-    source = FileSource(config)
+    if kubernetes == (config is not None):
+        raise InvalidError("say what to serve, with either --config FILE or --kubernetes")
+    source: Source
+    if config:
+        source = FileSource(config)
+    else:
+        source = cluster_source(
+            kubeconfig,
+            node,
+            settings,
+            state_dir=state_dir,
+            lb_class=lb_class or None,
+            pool_label=pool_label,
+            namespace=namespace,
+            peer_selector=peer_selector,
+        )
     logs.configure(as_json=log_format == "json", level=log_level)
     with ExitStack() as stack:
         opened = listeners.Listeners(

@@ -1,13 +1,21 @@
-"""`status` and `explain`: what is happening, and why each backend has its share."""
+"""`status`, `top` and `explain`: what is happening, and why each backend has its share."""
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from api.cli.options import SOCKET, AnyService, AsJson, ServiceName, Socket, connect
-from api.cli.text import STATE_COLOURS, count, frontends, readings, span, table
+from api.cli.options import (
+    SOCKET,
+    AnyService,
+    AsJson,
+    ServiceName,
+    Socket,
+    connect,
+    service_argument,
+)
+from api.text import STATE_COLOURS, count, frontends, problems, readings, span, table
 from dispatcher.model.text import printable
 
 
@@ -25,6 +33,18 @@ def status(service: AnyService = None, as_json: AsJson = False, socket: Socket =
     for each in services:
         lines += ["", _heading(each), *_backends(each["backends"])]
     typer.echo("\n".join(lines if services else [*lines, "", "No Services."]))
+
+
+def top(
+    service: Annotated[str | None, service_argument("[SERVICE]", "Start at this Service.")] = None,
+    interval: Annotated[float, typer.Option(min=0.1, help="Seconds between readings.")] = 1,
+    socket: Socket = SOCKET,
+) -> None:
+    """Watch each backend's load, share and sessions."""
+    from api.top.terminal import show
+    from api.top.view import View
+
+    show(View(connect(socket), service), interval=interval)
 
 
 def explain(service: ServiceName, as_json: AsJson = False, socket: Socket = SOCKET) -> None:
@@ -54,9 +74,8 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
     flows = f"{node['flows']:,} of {node['maxFlows']:,}, and {node['transientFlows']:,} transient"
     drops = ", ".join(f"{reason} {number:,}" for reason, number in node["drops"].items() if number)
     yield from _facts([*facts, ("flows", flows), ("drops", drops or "none")])
-    for place, problem in node["problems"].items():
-        text = problem if place in problem else f"{place}: {problem}"
-        yield typer.style(f"  problem     {printable(text)}", fg="red")
+    for problem in problems(node["problems"]):
+        yield typer.style(f"  problem     {printable(problem)}", fg="red")
 
 
 def _heading(service: dict[str, Any]) -> str:

@@ -17,6 +17,12 @@ async def get_node(request: Request) -> NodeStatus:
     return daemon_of(request).node()
 
 
+@router.get("/service-names")
+async def list_service_names(request: Request) -> list[str]:
+    """The Services' names alone, which is quick however many backends they have."""
+    return sorted(daemon_of(request).service_names())
+
+
 @router.get("/flows")
 async def list_flows(
     request: Request,

@@ -7,10 +7,19 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated, NamedTuple, Self, get_args, get_origin
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:-]*$"
+_LONGEST = 65536
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?) ?(ms|s|m|h|d)")
 
@@ -54,6 +63,9 @@ class Model(BaseModel):
                 clean[typed] = value
             elif key.name in clean:
                 raise NestedError(f"{key.name} is given twice", typed)
+            elif isinstance(value, list | dict) and len(value) > key.longest:
+                # pydantic would first gather an error for each entry.
+                raise NestedError(f"expected at most {key.longest:,} entries", typed)
             elif value is not None or key.keeps_null:
                 lone = key.is_list and isinstance(value, str | int)
                 clean[key.name] = (value,) if lone else value
@@ -64,6 +76,7 @@ class _Key(NamedTuple):
     name: str
     is_list: bool
     keeps_null: bool
+    longest: int
 
 
 @functools.cache
@@ -73,7 +86,9 @@ def _keys_of(model: type[Model]) -> dict[str, _Key]:
         kind, alias = field.annotation, field.validation_alias
         aliases = [str(a) for a in alias.choices] if isinstance(alias, AliasChoices) else [alias]
         spellings = [*(each for each in aliases if isinstance(each, str)), name]
-        key = _Key(spellings[0], get_origin(kind) is tuple, type(None) in get_args(kind))
+        lengths = [rule.max_length for rule in field.metadata if hasattr(rule, "max_length")]
+        is_list, keeps_null = get_origin(kind) is tuple, type(None) in get_args(kind)
+        key = _Key(spellings[0], is_list, keeps_null, min(lengths, default=_LONGEST))
         keys |= dict.fromkeys([*spellings, *map(fold, spellings)], key)
     return keys
 
@@ -108,7 +123,23 @@ def parse_duration(value: object) -> object:
     return sum(float(amount) * _SECONDS[unit] for amount, unit in _SPAN.findall(text))
 
 
+def _is_url_path(path: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", path):
+        raise ValueError("expected a path such as /healthz, with spaces and the like %-encoded")
+    return path
+
+
+def _is_number_or_name(port: int | str) -> int | str:
+    if isinstance(port, str) and not any(map(str.isalpha, port)):
+        raise ValueError(f"expected a port from 1 to 65535 or a port's name, not {port}")
+    return port
+
+
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=7 * 86400)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=253)]
 PortNumber = Annotated[int, Field(ge=1, le=65535)]
+PortOrName = Annotated[
+    PortNumber | Name, Field(union_mode="left_to_right"), AfterValidator(_is_number_or_name)
+]
+UrlPath = Annotated[str, Field(max_length=1024), AfterValidator(_is_url_path)]

@@ -39,7 +39,7 @@ class NodeSettings(Model):
 
 
 class Config(NodeSettings):
-    services: Annotated[tuple[Service, ...], Field(max_length=MAX_SERVICES)] = ()
+    services: Annotated[tuple[Service, ...], Field(max_length=MAX_SERVICES, fail_fast=True)] = ()
 
     @model_validator(mode="after")
     def _services_fit_together(self) -> Self:

@@ -1,33 +1,14 @@
 """How backends are checked, and what a node does about one that stays down."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, HttpUrl, model_validator
+from pydantic import Field, HttpUrl, model_validator
 
-from dispatcher.model.base import Choice, Duration, Model, Name, PortNumber
+from dispatcher.model.base import Choice, Duration, Model, Name, PortOrName, UrlPath
 
 Streak = Annotated[int, Field(ge=1, le=100)]
 Payload = Annotated[str, Field(max_length=1024)]
-
-
-def _is_url_path(path: str) -> str:
-    if not re.fullmatch(r"/[!-~]*", path):
-        raise ValueError("expected a path such as /healthz, with spaces and the like %-encoded")
-    return path
-
-
-def _is_number_or_name(port: int | str) -> int | str:
-    if isinstance(port, str) and not any(map(str.isalpha, port)):
-        raise ValueError(f"expected a port from 1 to 65535 or a port's name, not {port}")
-    return port
-
-
-PortOrName = Annotated[
-    PortNumber | Name, Field(union_mode="left_to_right"), AfterValidator(_is_number_or_name)
-]
-UrlPath = Annotated[str, Field(max_length=1024), AfterValidator(_is_url_path)]
 
 
 class CheckType(Choice):

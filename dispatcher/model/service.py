@@ -12,11 +12,10 @@ from pydantic import (
     Field,
     IPvAnyAddress,
     IPvAnyNetwork,
-    field_validator,
     model_validator,
 )
 
-from dispatcher.model.base import Choice, Duration, Model, Name, NestedError, PortNumber
+from dispatcher.model.base import Choice, Duration, Model, Name, NestedError, PortNumber, PortOrName
 from dispatcher.model.load import LoadSpec
 from dispatcher.model.policy import Policy
 
@@ -51,19 +50,12 @@ class Port(Model):
     port: PortNumber
     end_port: PortNumber | None = None
     protocol: Protocol = Protocol.TCP
-    target_port: PortNumber | Name | None = Field(None, union_mode="left_to_right")
+    target_port: PortOrName | None = None
     """A number, or a name in each backend's `ports`. For a range, where the range starts."""
 
     @property
     def last(self) -> int:
         return self.end_port or self.port
-
-    @field_validator("target_port")
-    @classmethod
-    def _is_number_or_name(cls, target: int | str | None) -> int | str | None:
-        if isinstance(target, str) and not any(map(str.isalpha, target)):
-            raise ValueError(f"expected a port from 1 to 65535 or a port's name, not {target}")
-        return target
 
     @model_validator(mode="after")
     def _range_fits(self) -> Self:
@@ -121,7 +113,7 @@ class Service(Model):
     affinity_timeout: Duration = 10800
     """How long a client with no flows keeps its backend."""
     source_ranges: Annotated[tuple[Range, ...], Field(max_length=4096)] = ()
-    backends: Annotated[tuple[Backend, ...], Field(max_length=4096)] = ()
+    backends: Annotated[tuple[Backend, ...], Field(max_length=4096, fail_fast=True)] = ()
     policy: Policy = Policy()
 
     @model_validator(mode="after")

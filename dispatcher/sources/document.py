@@ -18,10 +18,16 @@ from dispatcher.model.text import printable
 
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 32
-MAX_VALUES = 2_000_000
-"""With every alias written out."""
+MAX_VALUES = 1_000_000
+"""With every alias written out. A long text counts as several."""
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+_HINTS = {
+    b"\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}".encode(): "replace the no-break space on this line with a plain one",
+    b"```": "remove the Markdown fence",
+    b"// ": "a comment starts with #",
+}
 
 
 class Document:
@@ -47,8 +53,8 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             began = error.context_mark.line + 1 if error.context_mark else line
             context = f", {error.context} from line {began}" if began != line else ""
-            tabs = b"\t" in b"".join(self._content.splitlines()[line - 1 : line])
-            hint = "; indent with spaces, not tabs" if tabs else ""
+            text = b"".join(self._content.splitlines()[line - 1 : line])
+            hint = next((f"; {advice}" for sign, advice in _HINTS.items() if sign in text), "")
             problem = "not valid YAML" if self._secret else error.problem
             message = printable(f"{problem}{context}{hint}")
             raise InvalidError(f"{self._name}:{line}: {message}") from None
@@ -69,24 +75,18 @@ class Document:
 
     def _locate(self, path: KeyPath) -> tuple[int, KeyPath]:
         """The line of `path` or of its nearest parent, and `path` as the file spells it."""
-        node: Any = yaml.compose(self._content, yaml.CSafeLoader)
-        line, spelled = node.start_mark.line, list[str | int]()
+        events = _events(self._content)
+        event = next(each for each in events if isinstance(each, yaml.NodeEvent))
+        line, spelled = event.start_mark.line, list[str | int]()
         for depth, step in enumerate(path):
-            if isinstance(step, int):
-                if isinstance(node, yaml.SequenceNode):
-                    node = node.value[step]
-                    line = node.start_mark.line
-                    spelled.append(step)
-                continue
-            pairs = node.value if isinstance(node, yaml.MappingNode) else []
-            found = [pair for pair in pairs if pair[0].value == step] or [
-                pair for pair in pairs if fold(step) in (fold(pair[0].value), _plural(pair[0]))
-            ]
-            if not found:
+            if isinstance(step, int) and isinstance(event, yaml.ScalarEvent):
+                continue  # One value stood for a list of one.
+            children = _children(event, events)
+            found = next((child for child in children if _is_step(child[0], step)), None)
+            if found is None:
                 return line + 1, (*spelled, *path[depth:])
-            key, node = found[0]
-            line = key.start_mark.line
-            spelled.append(key.value)
+            key, line, event = found
+            spelled.append(key)
         return line + 1, tuple(spelled)
 
 
@@ -106,16 +106,34 @@ def stamp(path: Path) -> tuple[int, ...] | None:
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns
 
 
-def _plural(key: yaml.Node) -> str:
-    return f"{fold(key.value)}es"
+def _events(content: bytes) -> Iterator[Any]:
+    return iter(yaml.CSafeLoader(content).get_event, None)
+
+
+def _children(parent: Any, events: Iterator[Any]) -> Iterator[tuple[str | int, int, Any]]:
+    """The key, line and first event of each child. Asking for the next skips the rest of one."""
+    if not isinstance(parent, yaml.CollectionStartEvent):
+        return
+    for index, event in enumerate(events):
+        if isinstance(event, yaml.CollectionEndEvent):
+            return
+        keyed = isinstance(parent, yaml.MappingStartEvent)
+        first = next(events) if keyed else event
+        yield event.value if keyed else index, event.start_mark.line, first
+        for _ in _children(first, events):
+            pass
+
+
+def _is_step(key: str | int, step: str | int) -> bool:
+    return key == step or fold(step) in (fold(key), f"{fold(key)}es")  # address, addresses
 
 
 class _Builder:
     """Builds values from libyaml's events: PyYAML's composer has no limits, and is slower."""
 
     def __init__(self, content: bytes) -> None:
-        self._events: Iterator[Any] = iter(yaml.CSafeLoader(content).get_event, None)
-        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._events = _events(content)
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._count = 0
 
     def document(self) -> Any:
@@ -130,31 +148,32 @@ class _Builder:
         return root
 
     def _value(self, event: Any, depth: int) -> Any:
-        kind, before = type(event), self._count
+        kind = type(event)
         if kind is yaml.AliasEvent:
             if event.anchor not in self._anchors:
                 raise _refusal(event, f"no anchor &{event.anchor} is complete before this alias")
-            value, size = self._anchors[event.anchor]
-        else:
-            size = 1
-        self._count += size
-        if self._count > MAX_VALUES:
-            raise _refusal(event, f"more than {MAX_VALUES:,} values, with aliases written out")
-        if kind is yaml.AliasEvent:
+            value, size, height = self._anchors[event.anchor]
+            self._spend(event, size, depth + height)
             return value
         if event.tag and event.tag != "tag:yaml.org,2002:str":
             raise _refusal(event, f"expected a plain value, not the tag {event.tag}")
+        before = self._count
         if kind is yaml.ScalarEvent:
+            self._spend(event, 1 + len(event.value) // 64, depth)
             value = None if event.value in _NULLS and event.implicit[0] else event.value
-        elif depth == MAX_DEPTH:
-            raise _refusal(event, f"nested more than {MAX_DEPTH} deep")
-        elif kind is yaml.MappingStartEvent:
-            value = self._mapping(depth + 1)
         else:
-            value = self._sequence(depth + 1)
+            self._spend(event, 1, depth)
+            value = (self._mapping if kind is yaml.MappingStartEvent else self._sequence)(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = (value, self._count - before)
+            self._anchors[event.anchor] = (value, self._count - before, _height(value))
         return value
+
+    def _spend(self, event: Any, size: int, depth: int) -> None:
+        self._count += size
+        if self._count > MAX_VALUES:
+            raise _refusal(event, f"more than {MAX_VALUES:,} values, with aliases written out")
+        if depth > MAX_DEPTH:
+            raise _refusal(event, f"nested more than {MAX_DEPTH} deep")
 
     def _sequence(self, depth: int) -> list[Any]:
         items = []
@@ -170,8 +189,9 @@ class _Builder:
         for event in self._events:
             if type(event) is yaml.MappingEndEvent:
                 break
-            if type(event) is not yaml.ScalarEvent:
+            if type(event) is not yaml.ScalarEvent or len(event.value) > 1024:
                 raise _refusal(event, "expected a key")
+            self._count += len(event.value) // 64
             key, value = event.value, self._value(next(self._events), depth)
             if key == "<<":
                 for other in value if isinstance(value, list) else [value]:
@@ -183,6 +203,13 @@ class _Builder:
             else:
                 pairs[key] = value
         return merged | pairs if merged else pairs
+
+
+def _height(value: object) -> int:
+    if isinstance(value, dict | list):
+        children = value.values() if isinstance(value, dict) else value
+        return 1 + max(map(_height, children), default=0)
+    return 0
 
 
 def _refusal(event: Any, problem: str) -> yaml.MarkedYAMLError:

@@ -1,0 +1,1 @@
+"""`headroom top`: `view` is what is on screen, `draw` paints it, and `terminal` runs the two."""
