@@ -8,6 +8,7 @@ Arrays are as long as the highest row ever used, so some entries belong to no ba
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +65,29 @@ class Counts:
     """Running total of flows that it refused: a reset to a SYN, or port-unreachable."""
 
 
+class Rung(NamedTuple):
+    """While a zone holds `n < until` sessions, its next has the priority `base + step * n`."""
+
+    until: int
+    base: float
+    step: float
+
+
+@dataclass(frozen=True, slots=True)
+class Zones:
+    """How a policy divides sessions between parts of a Service, which the kernel calls zones.
+
+    Among backends that stand alike (with room, or without), the lowest priority wins, before tiers
+    and scores are compared. A zone's `n` counts its backends' sessions on every node of the pool.
+    One that is past its last rung is capped, as a backend is at `maxSessions`.
+    """
+
+    of_row: NDArray[np.uint16]
+    """0 for none. A zone is numbered by the row of any one of its backends."""
+    ladders: Mapping[int, tuple[Rung, ...]]
+    """Those that have changed: at most four rungs each, kept to 1/65536 and within 2**46."""
+
+
 @dataclass(frozen=True, slots=True)
 class Plan:
     """One tick's decisions, by row. `bpf/select.h` acts on them for each new session.
@@ -91,3 +115,4 @@ class Plan:
     """Kept to 1/65536, and below 2**15."""
     tables: Mapping[int, NDArray[np.uint16]]
     """The rows in each slot of each table that has changed, by group number. May be empty."""
+    zones: Zones | None = None

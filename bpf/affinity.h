@@ -1,0 +1,68 @@
+// ClientIP affinity. A client is a newcomer until a flow of its is confirmed, so that a flood of
+// forged sources can push out only other newcomers.
+
+#include "stage.h"
+
+#define NEWCOMER_SECONDS (TIMEOUT_DATAGRAM / SECOND)
+
+INLINE struct visit *visit_of(const struct address *client, u32 row) {
+    struct client_key key = {*client, row};
+    return visits.lookup(&key);
+}
+
+INLINE struct visit *open_visit(const struct address *client, u32 row) {
+    struct client_key key = {*client, row};
+    struct visit none = {};
+    return visits.lookup_or_try_init(&key, &none);
+}
+
+INLINE void close_visit(const struct address *client, u32 row) {
+    struct client_key key = {*client, row};
+    visits.delete(&key);
+}
+
+INLINE u32 sessions_of_visit(const struct visit *visit) {
+    return visit->leading ?: visit->joining > 0;
+}
+
+INLINE bool is_still_theirs(const struct affinity *affinity) {
+    struct backend *backend = backend_at(affinity->row);
+    return backend && backend->identity == affinity->identity;
+}
+
+// The row that this client last went to, or 0.
+INLINE u32 remembered_row(const struct address *client, const struct frontend *frontend) {
+    struct client_key key = {*client, frontend->service};
+    struct affinity *affinity = newcomers.lookup(&key);
+    if (affinity && seconds() - affinity->seen <= NEWCOMER_SECONDS && is_still_theirs(affinity))
+        return affinity->row;
+    affinity = affinities.lookup(&key);
+    if (!affinity || !is_still_theirs(affinity))
+        return 0;
+    bool is_recent = seconds() - affinity->seen <= frontend->affinity_seconds;
+    return is_recent || visit_of(client, affinity->row) ? affinity->row : 0;
+}
+
+INLINE void remember_newcomer(const struct address *client, u64 service, u32 row) {
+    struct client_key key = {*client, service};
+    struct backend *backend = backend_at(row);
+    if (!backend)
+        return;
+    struct affinity affinity = {backend->identity, row, seconds()};
+    newcomers.update(&key, &affinity);
+}
+
+// A confirmed flow settles its client, if it went where the client was last sent.
+INLINE void settle_client(const struct address *client, const struct binding *binding) {
+    struct client_key key = {*client, binding->service};
+    struct affinity *affinity = newcomers.lookup(&key);
+    if (affinity && affinity->row == binding->row) {
+        struct affinity settled = {affinity->identity, affinity->row, seconds()};
+        if (!affinities.update(&key, &settled))
+            newcomers.delete(&key);
+        return;
+    }
+    affinity = affinities.lookup(&key);
+    if (affinity && affinity->row == binding->row)
+        affinity->seen = seconds();
+}

@@ -1,0 +1,171 @@
+// The XDP hook: plain TCP and UDP, relayed by full NAT. tc takes whatever this leaves.
+
+#define IN_XDP 1
+
+#include "admit.h"
+#include "claim.h"
+#include "update.h"
+
+INLINE void *frame_of(struct xdp_md *ctx) {
+    return (void *)(long)ctx->data;
+}
+
+INLINE void *end_of(struct xdp_md *ctx) {
+    return (void *)(long)ctx->data_end;
+}
+
+// True for sound TCP or UDP with no options, extension headers or fragmentation.
+INLINE bool parse_plain(struct packet *packet, void *frame, void *end, bool is_v6, u8 protocol) {
+    void *ip = frame + ETHERNET_LENGTH, *transport = ip + ip_header_length(is_v6);
+    u32 header_length = protocol == TCP ? sizeof(struct tcp) : sizeof(struct udp);
+    if (unlikely(transport + header_length > end))
+        return false;
+    if (is_v6) {
+        if (unlikely(parse_ipv6(&packet->tuple, &packet->layout, ip, ETHERNET_LENGTH)))
+            return false;
+    } else {
+        struct ipv4 *v4 = ip;
+        if (unlikely(v4->version_length != 0x45 ||
+                     v4->fragment & (FRAGMENT_OFFSET | MORE_FRAGMENTS)))
+            return false;
+        parse_ipv4(&packet->tuple, &packet->layout, ip, ETHERNET_LENGTH);
+    }
+    packet->tuple.protocol = protocol;
+    if (unlikely(packet->layout.end > end - frame))
+        return false;
+    return !(protocol == TCP ? parse_tcp(packet, transport) : parse_udp(packet, transport));
+}
+
+INLINE void rewrite(void *frame, const struct tuple *from, const struct tuple *to, bool is_v6,
+                    u8 protocol) {
+    void *ip = frame + ETHERNET_LENGTH, *transport = ip + ip_header_length(is_v6);
+    u64 change = addresses_change(from, to, is_v6);
+    if (is_v6) {
+        struct ipv6 *v6 = ip;
+        v6->source = to->source;
+        v6->destination = to->destination;
+        v6->hop_limit--;
+    } else {
+        struct ipv4 *v4 = ip;
+        v4->source = to->source.word[3];
+        v4->destination = to->destination.word[3];
+        v4->hop_limit--;
+        v4->checksum = checksum_after(v4->checksum, change + HOP_LIMIT_CHANGE);
+    }
+    change += word_change(ports_of(from), ports_of(to));
+    *(u32 *)transport = ports_of(to);
+    u16 *checksum = transport + checksum_offset(protocol);
+    if (protocol == TCP)
+        *checksum = checksum_after(*checksum, change);
+    else if (*checksum) // for UDP, 0 means that there is none
+        *checksum = checksum_after(*checksum, change) ?: 0xffff;
+}
+
+INLINE int transmit(struct xdp_md *ctx, struct ethernet *frame, const struct hop *hop) {
+    for (int i = 0; i < 3; i++)
+        frame->macs[i] = hop->macs[i];
+    return likely(hop->ifindex == ctx->ingress_ifindex) ? XDP_TX : bpf_redirect(hop->ifindex, 0);
+}
+
+INLINE int hand_to_stages(struct xdp_md *ctx, const struct packet *packet) {
+    struct work *work = work_of(ctx);
+    if (!work)
+        return XDP_DROP;
+    work->packet = (struct packet){packet->tuple, packet->layout, .tcp_flags = packet->tcp_flags};
+    work->errand_kind = 0;
+    return go(ctx, STAGE_FIND);
+}
+
+// The fast path: a routine request of a flow in its home bucket.
+INLINE int relay_routine(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
+    struct packet packet = {};
+    if (unlikely(!parse_plain(&packet, frame, end, is_v6, protocol)))
+        return XDP_PASS;
+    if (unlikely(!may_be_request(&packet)))
+        return may_be_reply(&packet) ? go(ctx, STAGE_PARSE) : XDP_PASS;
+
+    struct flow flow;
+    struct binding *binding = flow_guess(&flow, &packet.tuple, is_v6);
+    if (unlikely(!binding))
+        return go(ctx, STAGE_PARSE);
+    if (unlikely(binding->delivery != DELIVERY_NAT || !xdp_can_send(&binding->hop, &packet.layout)))
+        return XDP_PASS;
+    if (unlikely(!request_is_routine(flow.status, &packet, ticks()) ||
+                 (protocol == UDP && binding->abandoned)))
+        return go(ctx, STAGE_PARSE);
+
+    struct tuple to;
+    request_tuple(&to, &flow, &packet.tuple.source, binding);
+    rewrite(frame, &packet.tuple, &to, is_v6, protocol);
+    count_traffic(binding->row, false, 1, packet.layout.end);
+    return transmit(ctx, frame, &binding->hop);
+}
+
+// Expands to a call of `handler` in which the family and the protocol are constants.
+#define BY_PROTOCOL(handler, ctx)                                                                  \
+    ({                                                                                             \
+        void *frame = frame_of(ctx), *end = end_of(ctx), *ip = frame + ETHERNET_LENGTH;            \
+        int verdict = XDP_PASS;                                                                    \
+        if (likely(ip + sizeof(struct ipv4) <= end)) {                                             \
+            u16 type = ((struct ethernet *)frame)->type;                                           \
+            u8 v4 = ((struct ipv4 *)ip)->protocol, v6 = ((struct ipv6 *)ip)->next_header;          \
+            if (likely(type == ETHERTYPE_IPV4 && v4 == TCP))                                       \
+                verdict = handler(ctx, frame, end, false, TCP);                                    \
+            else if (type == ETHERTYPE_IPV4 && v4 == UDP)                                          \
+                verdict = handler(ctx, frame, end, false, UDP);                                    \
+            else if (type == ETHERTYPE_IPV6 && v6 == TCP)                                          \
+                verdict = handler(ctx, frame, end, true, TCP);                                     \
+            else if (type == ETHERTYPE_IPV6 && v6 == UDP)                                          \
+                verdict = handler(ctx, frame, end, true, UDP);                                     \
+        }                                                                                          \
+        verdict;                                                                                   \
+    })
+
+int headroom_xdp(struct xdp_md *ctx) {
+    return BY_PROTOCOL(relay_routine, ctx);
+}
+
+INLINE int parse_for_stages(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
+    struct packet packet = {};
+    return parse_plain(&packet, frame, end, is_v6, protocol) ? hand_to_stages(ctx, &packet)
+                                                             : XDP_PASS;
+}
+
+// Parsing again here spares the fast path from keeping what only the stages need.
+int stage_parse(struct xdp_md *ctx) {
+    return BY_PROTOCOL(parse_for_stages, ctx);
+}
+
+INLINE int relay_found(struct xdp_md *ctx, struct work *work, bool is_v6) {
+    struct sighting *found = &work->found;
+    struct tuple *to = &work->translated;
+    struct binding *binding = binding_at(found->flow.binding);
+    if (!binding || found->flow.status & FLOW_ABORTED)
+        return XDP_PASS;
+    struct hop *hop = &binding->hop;
+    if (work->is_reply) {
+        reply_tuple(to, &found->flow, &found->client, binding);
+        hop = hop_to_client(ctx, to, is_v6);
+    } else {
+        request_tuple(to, &found->flow, &found->client, binding);
+    }
+    if (!hop || !xdp_can_send(hop, &work->packet.layout))
+        return XDP_PASS;
+
+    void *frame = frame_of(ctx), *transport = frame + ETHERNET_LENGTH + ip_header_length(is_v6);
+    if (to->protocol == TCP && transport + sizeof(struct tcp) <= end_of(ctx))
+        rewrite(frame, &work->packet.tuple, to, is_v6, TCP);
+    else if (transport + sizeof(struct udp) <= end_of(ctx))
+        rewrite(frame, &work->packet.tuple, to, is_v6, UDP);
+    else
+        return XDP_PASS;
+    count_traffic(binding->row, work->is_reply, 1, work->packet.layout.end);
+    return transmit(ctx, frame, hop);
+}
+
+int stage_relay(struct xdp_md *ctx) {
+    struct work *work = work_of(ctx);
+    if (!work)
+        return XDP_DROP;
+    return work->packet.tuple.is_v6 ? relay_found(ctx, work, true) : relay_found(ctx, work, false);
+}

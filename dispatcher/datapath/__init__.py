@@ -1,0 +1,6 @@
+"""Compiles, pins and attaches the programs, and writes their maps: all that knows BPF."""
+
+from dispatcher.datapath.build import PinDirectory
+from dispatcher.datapath.datapath import Datapath, detach
+
+__all__ = ["Datapath", "PinDirectory", "detach"]

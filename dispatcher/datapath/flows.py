@@ -1,0 +1,160 @@
+"""The flow table. Python only reads it: every change is an errand that the C runs."""
+
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dispatcher.datapath.layouts import MAPPED_V4
+from dispatcher.datapath.libbpf import Program, open_pin
+from dispatcher.datapath.maps import Maps
+
+_ANY_FRAME = bytes(64)
+_SWEEP_STRIDE = 64  # slots, as in bpf/errand.h
+_SWEEP_BUDGET_SECONDS = 0.02
+_CHUNK = 1 << 16
+
+
+class FlowTable:
+    """One build's table: a new build, or a new size, takes a new object."""
+
+    def __init__(self, directory: Path) -> None:
+        maps = Maps(directory / "maps")
+        self._constants = maps.constants
+        self._flows, self._clients, self._bindings = maps.flows, maps.flow_clients, maps.bindings
+        self._errands = maps.errands.as_numpy(maps.errands.share())
+        [self._queue] = maps.errand_queue.share()
+        [self.totals] = maps.flow_totals.share()
+        self._errand, self._sweep = (
+            Program(open_pin(directory / "progs" / name)) for name in ("errand", "sweep")
+        )
+        self.max_flows: int = maps.build.share()[0].max_flows
+        self.slots = self._clients.capacity
+
+    def sweep(self, fraction: float) -> None:
+        """Expire what is due in the next part of the table."""
+        if self.totals.sweep_cursor >= self.slots:
+            self.totals.sweep_cursor = 0
+        end = min(self.slots, self.totals.sweep_cursor + int(self.slots * min(fraction, 1)))
+        deadline = time.monotonic() + _SWEEP_BUDGET_SECONDS
+        while self.totals.flows and self.totals.sweep_cursor < end and time.monotonic() < deadline:
+            self._sweep.run(
+                _ANY_FRAME, repeat=(end - self.totals.sweep_cursor) // _SWEEP_STRIDE + 8
+            )
+
+    def clock(self) -> int:
+        """The datapath's time, in ticks."""
+        self._sweep.run(_ANY_FRAME)
+        return int(self.totals.swept_at)
+
+    def find(
+        self,
+        bindings: NDArray[np.bool_],
+        *,
+        client: bytes | None = None,
+        start: int = 0,
+        limit: int | None = None,
+    ) -> NDArray[Any]:
+        """The flows whose bindings are marked, from slot `start` on, as `struct sighting`."""
+        # Mapped only for now, or the table would count towards the daemon's memory.
+        flows = self._flows.as_numpy(self._flows.share())["ways"].reshape(-1)
+        clients = np.frombuffer(self._clients.share(), np.uint8).reshape(-1, 16)
+        is_v6 = self._bindings.as_numpy(self._bindings.share())["is_v6"]
+        parts = [np.zeros(0, self._errands.dtype["sighting"])]
+        for first in range(start, self.slots, _CHUNK):
+            chunk = flows[first : first + _CHUNK].copy()
+            slots = np.flatnonzero(bindings[chunk["binding"]] & (chunk["binding"] > 0))
+            part: NDArray[Any] = np.zeros(len(slots), parts[0].dtype)
+            part["flow"], part["slot"] = chunk[slots], slots + first
+            part["client"][:, 10:12] = 0xFF
+            part["client"][:, 12:] = part["flow"]["client"][:, None].copy().view(np.uint8)
+            wide = is_v6[part["flow"]["binding"]]
+            part["client"][wide] = clients[part["slot"][wide]]
+            if client:
+                part = part[(part["client"] == np.frombuffer(client, np.uint8)).all(axis=1)]
+            parts.append(part)
+            if limit and sum(map(len, parts)) >= limit:
+                break
+        return np.concatenate(parts)[:limit]
+
+    def has(self, sightings: NDArray[Any], *flags: str) -> NDArray[np.bool_]:
+        """Which flows have any of these `FLOW_` flags."""
+        mask = sum(self._constants[f"FLOW_{flag}"] for flag in flags)
+        found: NDArray[np.bool_] = sightings["flow"]["status"] & mask > 0
+        return found
+
+    def is_closed(self, sightings: NDArray[Any]) -> NDArray[np.bool_]:
+        finished = self.has(sightings, "CLIENT_FIN") & self.has(sightings, "BACKEND_FIN")
+        return finished | self.has(sightings, "CLIENT_RESET", "BACKEND_RESET", "ABORTED")
+
+    def ages(self, sightings: NDArray[Any]) -> NDArray[np.float64]:
+        """Seconds since each flow's stamp: see `flow_age` in bpf/flow_state.h."""
+        bits, second = self._constants["FLOW_STATE_BITS"], self._constants["SECOND"]
+        unit = np.where(self.has(sightings, "IDLE"), second, 1)
+        since = (self.clock() // unit - (sightings["flow"]["status"] >> bits)) % (1 << 32 - bits)
+        ages: NDArray[np.float64] = since * unit / second
+        return ages
+
+    def abort(self, sightings: NDArray[Any]) -> int:
+        """End flows, and return how many: one that has changed since it was seen is spared."""
+        errands = self._new_errands(len(sightings), "ERRAND_ABORT")
+        errands["sighting"] = sightings
+        return int(self._run(errands).sum())
+
+    def pick(
+        self,
+        vip: bytes,
+        protocol: int,
+        port: int,
+        *,
+        client: bytes,
+        route: tuple[int, int] = (0, 0),
+    ) -> int:
+        """The binding that a new flow would get, or 0. A `route` stands in for the client's."""
+        errands = self._new_errands(1, "ERRAND_PICK")
+        flow = errands["tuple"]
+        flow["source"], flow["destination"] = (list(each) for each in (client, vip))
+        flow["source_port"] = time.perf_counter_ns() & 0xFFFF  # for `Hash`
+        flow["destination_port"], flow["protocol"] = socket.htons(port), protocol
+        flow["is_v6"] = not vip.startswith(MAPPED_V4)
+        errands["route"] = route
+        return int(self._run(errands)[0])
+
+    def adopt_all(self, old: "FlowTable") -> bool:
+        """Copy in every flow of a frozen table. False if one did not fit."""
+        bindings = self._bindings.as_numpy(self._bindings.share())
+        everything = np.ones(len(bindings), np.bool_)
+        start = 0
+        while len(sightings := old.find(everything, start=start, limit=_CHUNK)):
+            start = sightings["slot"][-1] + 1
+            errands = self._new_errands(len(sightings), "ERRAND_ADOPT")
+            errands["sighting"] = sightings
+            flow, tuples = sightings["flow"], errands["tuple"]
+            for field, name in (("vip", "destination"), ("protocol",) * 2, ("is_v6",) * 2):
+                tuples[name] = bindings[field][flow["binding"]]
+            tuples["source"] = sightings["client"]
+            tuples["source_port"], tuples["destination_port"] = (
+                flow["client_port"],
+                flow["service_port"],
+            )
+            if not self._run(errands).all():
+                return False
+        return True
+
+    def _new_errands(self, count: int, kind: str) -> NDArray[Any]:
+        errands = np.zeros(count, self._errands.dtype)
+        errands["kind"] = self._constants[kind]
+        return errands
+
+    def _run(self, errands: NDArray[Any]) -> NDArray[np.uint32]:
+        results = np.zeros(len(errands), np.uint32)
+        for first in range(0, len(errands), len(self._errands)):
+            batch = errands[first : first + len(self._errands)]
+            self._errands[: len(batch)] = batch
+            self._queue.cursor = 0
+            self._errand.run(_ANY_FRAME, repeat=len(batch))
+            results[first : first + len(batch)] = self._errands["result"][: len(batch)]
+        return results
