@@ -72,9 +72,8 @@ def run(
     """
     import asyncio
 
-    from dispatcher.daemon import Daemon
-
     from api import listeners, logs, process
+    from dispatcher.daemon import Daemon
     from dispatcher.sources import Source
     from dispatcher.sources.file import FileSource
 

@@ -1,0 +1,1 @@
+"""The one elected writer of Kubernetes objects: addresses, status and Events."""

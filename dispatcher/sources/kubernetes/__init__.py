@@ -1,0 +1,1 @@
+"""Services from a cluster. The controller shares `client`, `mirror`, `objects` and `policies`."""

@@ -1,0 +1,35 @@
+"""What a node is told about the cluster that it is in."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dispatcher.model.config import NodeSettings
+from dispatcher.model.faults import validate
+from dispatcher.sources.document import Document
+from dispatcher.sources.kubernetes.mirror import Pace
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    settings: NodeSettings
+    """The cluster adds the peers, and whether this node is draining."""
+    state_dir: Path
+    lb_class: str | None = None
+    pool_label: str
+    namespace: str = ""
+    """Of the dispatchers' pods."""
+    peer_selector: str | None = None
+    """The labels of the dispatchers' pods. Without it this node has no peers."""
+    peer_grace: float = 120
+    """How long a node stays a peer with no ready dispatcher. Its programs forward meanwhile."""
+    cgroup_root: Path = Path("/sys/fs/cgroup")
+    kubelet_socket: Path = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    pace: Pace = field(default_factory=Pace)
+
+
+def read_settings(path: Path | None, node: str | None) -> NodeSettings:
+    settings = NodeSettings()
+    if path:
+        document = Document.read(path)
+        settings = document.validate(NodeSettings, document.parse() or {})
+    return validate(NodeSettings, {**dict(settings), "node": node or settings.node.lower()})
