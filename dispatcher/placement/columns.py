@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-from pydantic.alias_generators import to_camel
 
 from dispatcher.model.load import Gauge
 
@@ -17,7 +16,7 @@ Flags = NDArray[np.bool_]
 
 GAUGES = int(Gauge.TARGET)
 """The gauges before TARGET are fractions of a resource."""
-GAUGE_NAMES = [to_camel(Gauge(index).name.lower()) for index in range(GAUGES)]
+GAUGE_NAMES = [Gauge(index).label for index in range(GAUGES)]
 OWN = slice(Gauge.NODE_CPU)
 NODE = slice(Gauge.NODE_CPU, GAUGES)
 IS_MEMORY = np.array([["MEMORY" in Gauge(index).name] for index in range(GAUGES)])

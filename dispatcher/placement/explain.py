@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dispatcher.model.plan import UNLIMITED, Plan
+from dispatcher.model.plan import Plan
 from dispatcher.model.policy import Algorithm, Policy
 from dispatcher.model.status import BackendState, Verdict
 from dispatcher.placement.columns import GAUGE_NAMES, Flags, Floats
@@ -37,7 +37,7 @@ def explain(
     usage = np.where(readings.live[:, rows], readings.usage[:, rows], np.nan).T.tolist()
     fits = outcome.headroom.fits[:, rows]
     used = np.where(readings.live[:, rows], readings.usage[:, rows] / fleet.limit[:, rows], -1)
-    by_use = outcome.headroom.over[rows] | (fits.min(0) >= UNLIMITED)
+    by_use = outcome.headroom.over[rows] | (np.isinf(fits.min(0)))
     scarcest = np.where(by_use, used.argmax(0), fits.argmin(0)).tolist()
     missing = readings.missing[:, rows].T.tolist()
 
@@ -86,7 +86,7 @@ def _room(row: int, outcome: Outcome, guess: float) -> float:
     if outcome.headroom.over[row]:
         return 0
     room = (outcome.headroom.fits[:, row] / outcome.headroom.sharers[:, row]).min()
-    return round(max(float(room if room < UNLIMITED else guess), 0), 1)
+    return round(max(float(room if room < np.inf else guess), 0), 1)
 
 
 def _state(

@@ -73,7 +73,7 @@ class Fleet(Columns):
         squeezes = policy.algorithm is Algorithm.SQUEEZE
         heeds_load = policy.algorithm not in (Algorithm.HASH, Algorithm.RANDOM)
         waits = policy.when_full is WhenFull.WAIT
-        overflows = policy.when_full is WhenFull.SPREAD and (squeezes or len(policy.devices) > 1)
+        overflows = policy.when_full is WhenFull.SPREAD and (squeezes or bool(policy.devices))
         self.heeds_load[rows] = heeds_load
         self.counts_only[rows] = not squeezes and policy.algorithm is not Algorithm.BALANCE
         self.waits[rows] = waits
@@ -81,7 +81,7 @@ class Fleet(Columns):
         if heeds_load and policy.devices:
             self.preference[:, rows] = [[(*policy.devices, each).index(each)] for each in Device]
         if squeezes:
-            order = np.lexsort(([backend.name for backend in backends], -weights))
+            order = sorted(range(len(rows)), key=lambda each: (-weights[each], backends[each].name))
             self.turn[rows[order]] = np.arange(len(rows))
 
     def total(self, values: Floats | Flags) -> Floats:
@@ -90,8 +90,7 @@ class Fleet(Columns):
 
     def mean(self, values: Floats, among: Flags) -> Floats:
         """For each row, the mean over those of its Service that are `among`; 0 if none is."""
-        means: Floats = self.total(values * among) / np.maximum(self.total(among), 1)
-        return means[self.service]
+        return (self.total(values * among) / np.maximum(self.total(among), 1)).take(self.service)
 
 
 def _by_gauge(fractions: Limits | Usage) -> Floats:

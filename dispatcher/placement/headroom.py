@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dispatcher.model.load import Gauge, Loads
 from dispatcher.model.plan import UNLIMITED
@@ -14,27 +15,29 @@ from dispatcher.placement.sharing import Sharing
 
 GRACE = 30.0
 """Seconds for which a silent source's last reading stands."""
-_LEAST_COST = np.float32(1e-7)
+_LEAST_COST = 1e-7
+_ROUNDING = 1e-3
 # When sessions seem to cost nothing, processors are still likelier to run out than memory.
 _NOMINAL_COST = np.where(IS_MEMORY, 0.0005, 0.003).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
 class Pressure:
-    """The scarcest of several resources."""
+    """The scarcest of several resources, by row."""
 
     fill: Floats
     """0 when idle and 1 at the limit, counting debits."""
     cost: Floats
     """What a session adds to that."""
-    sharers: Floats
     seen: Flags
+    binding: Flags
+    """By cell: which resource it is."""
 
 
 @dataclass(frozen=True, slots=True)
 class Headroom:
     fits: Floats
-    """By cell: how many more sessions its device holds. UNLIMITED where nothing says."""
+    """By cell: how many more sessions its device holds. Infinite where nothing says."""
     sharers: Floats
     """By cell: how many usable backends of the Service divide those."""
     over: Flags
@@ -43,15 +46,17 @@ class Headroom:
     own: Pressure
     node: Pressure
 
-    def whole_sessions(self, sharing: Sharing, order: Floats) -> Floats:
-        """Each backend's room. What a device has left over goes to the first in `order`."""
-        fits = np.floor(self.fits)
-        parts = np.floor(fits / self.sharers)
-        cells, place = sharing.siblings.places(order)
-        left_over = fits.take(cells) - parts.take(cells) * self.sharers.take(cells)
-        parts.reshape(-1)[cells] += place < left_over
-        room: Floats = parts.min(0)
-        return room
+    @property
+    def strained(self) -> Flags:
+        return self.over | self.off_target
+
+    def capacity(self, fleet: Fleet, held: Floats, places: Floats) -> NDArray[np.int32]:
+        """Deal each device's room out among its backends, in the order of their `places`."""
+        room = np.floor((self.fits + self.sharers - 1 - places) / self.sharers).min(0)
+        by_load = np.where(self.strained, 0, np.maximum(held + room.astype(float), 0))
+        by_load[~fleet.heeds_load] = UNLIMITED
+        capacity: NDArray[np.int32] = np.minimum(by_load, fleet.max_sessions).astype(np.int32)
+        return capacity
 
 
 def measure(
@@ -68,40 +73,48 @@ def measure(
     counted = current | (readings.missing & costs.known)
     # With no reading to go by, every session is a debit.
     unshown = held - readings.shown * current
-    debits = sharing.device.total(unshown * costs.cost)
-    level = readings.usage * current + debits
-    sharers = np.maximum(sharing.siblings.total((counted & usable).astype(np.float32)), 1)
+    left = fleet.limit - readings.usage * current - sharing.device.total(unshown * costs.cost)
 
-    left, cost = fleet.limit - level, costs.cost
+    fits = left / np.maximum(costs.cost, _LEAST_COST)
     if fleet.waits.any():
-        cost = np.where(fleet.waits, costs.bound, cost)
-        feared = sharing.device.total(np.maximum(unshown, 0) * (cost - costs.cost))
-        margin = feared + (readings.peak - readings.usage) * current
-        left -= margin * fleet.waits
-    binds = counted & (costs.known | (fleet.acts_on_guess & ~fleet.states_cost))
-    fits = np.minimum(left / np.maximum(cost, _LEAST_COST) + np.float32(1e-3), UNLIMITED)
-    np.copyto(fits, UNLIMITED, where=~binds)
+        noise = (readings.peak - readings.usage) * current
+        fits = np.where(fleet.waits, _surely_fits(left - noise, unshown, costs, sharing), fits)
     # However much a session costs, an unused device takes one. That also corrects a wrong cost.
     unused = sharing.siblings.total(held * counted) == 0
     np.maximum(fits, 1, out=fits, where=unused)
+    binds = counted & (costs.known | (fleet.acts_on_guess & ~fleet.states_cost))
 
+    over = np.logical_or.reduce(current & (readings.usage > fleet.limit))
     metric = loads.usage[:, Gauge.TARGET]
-    spare = 1 - level / fleet.limit
-    share = costs.cost / fleet.limit
+    # An idle backend shows no frames, and must not be shut out for that.
+    off_target = ((metric < fleet.at_least) | (metric > fleet.at_most)) & (held > 0)
+    takers = counted & usable & ~over & ~off_target
+    spare, cost = left / fleet.limit, costs.cost / fleet.limit
     return Headroom(
-        fits=fits,
-        sharers=np.where(binds, sharers, np.float32(1)),
-        over=(current & (readings.usage > fleet.limit)).any(0),
-        # An idle backend shows no frames, and must not be shut out for that.
-        off_target=((metric < fleet.at_least) | (metric > fleet.at_most)) & (held > 0),
-        own=_scarcest(spare, share, sharers, counted, OWN),
-        node=_scarcest(spare, share, sharers, counted, NODE),
+        fits=np.where(binds, fits + _ROUNDING, np.inf),
+        sharers=np.maximum(sharing.siblings.total(takers.astype(np.float32)), 1),
+        over=over,
+        off_target=off_target,
+        own=_scarcest(spare, cost, counted, OWN),
+        node=_scarcest(spare, cost, counted, NODE),
     )
 
 
-def _scarcest(
-    spare: Floats, cost: Floats, sharers: Floats, counted: Flags, gauges: slice
-) -> Pressure:
+def _surely_fits(left: Floats, unshown: Floats, costs: Costs, sharing: Sharing) -> Floats:
+    """Admit a batch that fits even at the feared cost, and then see what it really cost."""
+    unshown = np.maximum(unshown, 0)
+    feared = sharing.device.total(unshown * (costs.bound - costs.cost))
+    in_flight = sharing.siblings.total(unshown)
+    batch = np.minimum(
+        (left - feared) / np.maximum(costs.bound, _LEAST_COST), costs.batch - in_flight
+    )
+    # Fear alone must not keep the last places empty for ever, so those go one at a time.
+    one = np.minimum(left / np.maximum(costs.cost, _LEAST_COST), 1 - in_flight)
+    fits: Floats = np.maximum(batch, one)
+    return fits
+
+
+def _scarcest(spare: Floats, cost: Floats, counted: Flags, gauges: slice) -> Pressure:
     """Compare resources by the sessions that they hold, in units of the costliest."""
     spare, counted = spare[gauges], counted[gauges]
     cost = cost[gauges] * counted
@@ -109,10 +122,10 @@ def _scarcest(
     dearest = (padded * counted).max(0)
     worth = np.maximum(spare * np.minimum(dearest / padded, 10), spare)
     np.copyto(worth, np.inf, where=~counted)
-    least, seen = worth.min(0), counted.any(0)
+    least = worth.min(0)
     return Pressure(
-        fill=np.where(seen, np.maximum(1 - least, 0), np.float32(0)),
+        fill=np.maximum(1 - least, 0),
         cost=cost.max(0),
-        sharers=np.maximum((sharers[gauges] * (counted & (worth == least))).max(0), 1),
-        seen=seen,
+        seen=least < np.inf,
+        binding=counted & (worth == least),
     )

@@ -7,8 +7,9 @@ from dispatcher.model.plan import Counts
 from dispatcher.placement.columns import Floats, Ints
 from dispatcher.placement.costs import Costs, Experience
 from dispatcher.placement.fleet import Fleet, Watched
-from dispatcher.placement.history import History, Lags
-from dispatcher.placement.memory import ServiceMemory, lessons, recall
+from dispatcher.placement.history import History
+from dispatcher.placement.lags import Lags
+from dispatcher.placement.memory import Lessons, ServiceMemory
 from dispatcher.placement.readings import Readings
 from dispatcher.placement.sharing import Sharing
 
@@ -34,32 +35,33 @@ class Learner:
         for by_row in (self._history, self.readings, self.costs):
             by_row.reset(rows)
 
-    def begin_service(self, number: int, memory: ServiceMemory) -> None:
+    def begin_service(self, name: str, number: int, memory: ServiceMemory) -> None:
         experience = self._experience
         experience.reset([number])
         self.lags.reset([number])
         self.lags.start[number], self.lags.end[number] = memory.start_lag, memory.end_lag
-        recall(memory.typical, experience.cost[:, number], experience.evidence[:, number])
+        self.lags.settled[number] = memory.settled_lag
+        memory.typical.recall({name: number}, experience.cost, experience.evidence)
 
-    def begin_rows(self, rows: dict[int, str], memory: ServiceMemory, counts: Counts) -> None:
-        self._history.begin(np.fromiter(rows, np.intp), counts)
-        for row, name in rows.items():
-            if known := memory.backends.get(name):
-                recall(known, self.costs.measured[:, row], self.costs.evidence[:, row])
+    def begin_rows(self, rows: dict[str, int], memory: ServiceMemory, counts: Counts) -> None:
+        self._history.begin(np.fromiter(rows.values(), np.intp), counts)
+        memory.backends.recall(rows, self.costs.measured, self.costs.evidence)
         self._estimate_due = True
 
     def remember(self, watched: Watched) -> ServiceMemory:
-        rows, number, experience = watched.rows, watched.number, self._experience
-        backends = lessons(self.costs.measured[:, rows], self.costs.evidence[:, rows])
+        rows, number, roster = watched.rows, watched.number, watched.roster
+        costs, experience = self.costs, self._experience
+        names = [member.backend.name for member in roster.members]
         return ServiceMemory.model_construct(
             start_lag=round(float(self.lags.start[number]), 2),
             end_lag=round(float(self.lags.end[number]), 2),
-            typical=lessons(experience.cost[:, [number]], experience.evidence[:, [number]])[0],
-            backends={
-                member.backend.name: known
-                for member, known in zip(watched.roster.members, backends, strict=True)
-                if known
-            },
+            settled_lag=round(float(self.lags.settled[number]), 2),
+            typical=Lessons.of(
+                [roster.service.name],
+                experience.cost[:, [number]],
+                experience.evidence[:, [number]],
+            ),
+            backends=Lessons.of(names, costs.measured[:, rows], costs.evidence[:, rows]),
         )
 
     def observe(
@@ -69,17 +71,18 @@ class Learner:
         readings.update(loads, elapsed)
         new_slot = history.is_due(now)
         if new_slot:
-            history.record(now, counts, readings.rise())
-            self.lags.learn(history, fleet.service)
-        start_lag = self.lags.start[fleet.service]
+            history.record(now, counts)
+            self.lags.learn(fleet, history, readings.rise())
+        settled = self.lags.settled[fleet.service]
+        start_lag = np.where(fleet.acts_on_guess, settled, self.lags.start[fleet.service])
         readings.match(loads, counts, history, start_lag, self.lags.end[fleet.service])
         starts, _ = history.since(np.array([now - _BRIEF_WINDOW]), np.arange(fleet.length), counts)
         self.brief = np.maximum(starts - counts.sessions, 0).astype(np.float32)
 
-        # Learning and estimating take turns, so that no tick pays for both.
-        if self._estimate_due:
+        if new_slot:
+            self.costs.learn(
+                readings, counts, sharing, readings.doubt(counts, history, settled), settled
+            )
+        if new_slot or self._estimate_due:
             self.costs.estimate(fleet, self._experience, loads, readings, self.brief)
             self._estimate_due = False
-        elif new_slot:
-            self.costs.learn(readings, counts, sharing, start_lag)
-            self._estimate_due = True

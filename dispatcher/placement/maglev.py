@@ -6,6 +6,9 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
+Indexes = NDArray[np.intp]
+
+_MOST_BACKENDS = 2**14
 # Each round fills about two thirds of the empty slots, so six leave one slot in four hundred.
 _ROUNDS = 6
 
@@ -21,7 +24,7 @@ def name_hashes(names: Sequence[str]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(digests), dtype="<u8")
 
 
-def maglev(hashes: NDArray[np.uint64], weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+def maglev(hashes: NDArray[np.uint64], weights: NDArray[np.float64], size: int) -> Indexes:
     """The index of the backend in each slot. `size` is prime, and some weight is positive.
 
     As in Maglev, each backend walks its own permutation of the slots and claims the empty ones.
@@ -32,46 +35,61 @@ def maglev(hashes: NDArray[np.uint64], weights: NDArray[np.float64], size: int) 
     skip = ((hashes[order] & 0xFFFFFFFF) % (size - 1) + 1).astype(np.intp)
     owed = _quotas(weights[order], size)
     backends = np.arange(len(order))
-    table = np.empty(size, np.intp)
+    bids = np.full(size, np.iinfo(np.intp).max)
     empty = np.ones(size, bool)
 
     for _ in range(_ROUNDS):
         if not owed.any():
             break
+        # All the walks of the round, end to end.
         steps = owed * size // owed.sum()
         first = steps.cumsum() - steps
-        slots = np.repeat(skip, steps)
-        slots *= np.arange(len(slots))
-        slots += np.repeat(position - first * skip, steps)
+        slots = _progressions(position, skip, steps)
         slots -= slots // size * size  # several times faster than %
         position = (position + steps * skip) % size
 
-        found = np.flatnonzero(empty[slots])
+        found = np.flatnonzero(empty.take(slots))
         first_found = found.searchsorted(first)
         claims = np.minimum(np.diff(first_found, append=len(found)), owed)
-        claimant = np.repeat(backends, claims)
-        nth = np.arange(len(claimant)) + (first_found - claims.cumsum() + claims)[claimant]
-        claimed = slots[found[nth]]
-        table[claimed] = claimant  # of two claims to one slot, the later stands
-        empty[claimed] = False
-        owed -= np.bincount(claimant[table[claimed] == claimant], minlength=len(owed))
+        found = found.take(_progressions(first_found, np.ones_like(claims), claims))
+        slots = slots.take(found)
 
-    table[empty] = np.repeat(backends, owed)
-    return order[table]
+        # Of two claims to a slot, the one earlier in its walk stands: that moves the fewest slots.
+        # A bid has that time in its high bits, and the backend in its low ones.
+        pace = (2**30 // np.maximum(steps, 1)) * _MOST_BACKENDS
+        found *= pace.repeat(claims)
+        found += (backends - first * pace).repeat(claims)
+        np.minimum.at(bids, slots, found)
+        empty[slots] = False
+        won = np.flatnonzero(bids.take(slots) == found)
+        owed -= np.diff(won.searchsorted(claims.cumsum()), prepend=0)
+
+    bids &= _MOST_BACKENDS - 1
+    bids[empty] = backends.repeat(owed)
+    table: Indexes = order[bids]
+    return table
 
 
-def rotation(weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+def _progressions(starts: Indexes, steps: Indexes, lengths: Indexes) -> Indexes:
+    """Several arithmetic progressions, end to end."""
+    terms = np.arange(lengths.sum())
+    terms *= steps.repeat(lengths)
+    terms += (starts - (lengths.cumsum() - lengths) * steps).repeat(lengths)
+    return terms
+
+
+def rotation(weights: NDArray[np.float64], size: int) -> Indexes:
     """At most `size` turns, with each backend's spaced evenly."""
-    takers = np.count_nonzero(weights)
+    takers = int(np.count_nonzero(weights))
     quotas = _quotas(weights, size // takers * takers)
     backend = np.repeat(np.arange(len(weights)), quotas)
     turn = np.arange(len(backend)) - (quotas.cumsum() - quotas)[backend]
     return backend[np.argsort((turn + 0.5) / quotas[backend], kind="stable")]
 
 
-def _quotas(weights: NDArray[np.float64], size: int) -> NDArray[np.intp]:
+def _quotas(weights: NDArray[np.float64], size: int) -> Indexes:
     """Divide the slots by largest remainder."""
     exact = weights / weights.sum() * size
-    quotas = exact.astype(np.intp)
+    quotas: Indexes = exact.astype(np.intp)
     quotas[np.argsort(quotas - exact, kind="stable")[: size - quotas.sum()]] += 1
     return quotas

@@ -2,28 +2,64 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError
+import numpy as np
+from pydantic import Field, ValidationError, model_validator
 
 from dispatcher.model.base import Model
 from dispatcher.placement.columns import GAUGE_NAMES, Floats
-from dispatcher.placement.history import MAX_LAG
+from dispatcher.placement.lags import MAX_LAG
 
 VERSION = 1
 
 _Lag = Annotated[float, Field(ge=0, le=MAX_LAG)]
-_Cost = Annotated[float, Field(ge=0, le=1)]
-_Evidence = Annotated[float, Field(ge=0, le=10**9)]
-Lessons = dict[str, tuple[_Cost, _Evidence]]
-"""By gauge: a session's cost, and how many starts and ends that rests on."""
+
+
+class Lessons(Model):
+    """By gauge, a figure for each name. Columns, because ten thousand small objects are slow."""
+
+    names: list[str] = []
+    cost: dict[str, list[Annotated[float, Field(ge=0, le=1)]]] = {}
+    evidence: dict[str, list[Annotated[float, Field(ge=0, le=10**9)]]] = {}
+
+    @classmethod
+    def of(cls, names: list[str], cost: Floats, evidence: Floats) -> "Lessons":
+        gauges = np.flatnonzero(evidence.any(axis=1))
+        labels = [GAUGE_NAMES[gauge] for gauge in gauges]
+        costs = cost[gauges].astype(float).clip(0, 1).round(6).tolist()
+        counts = evidence[gauges].astype(float).round(2).tolist()
+        return cls.model_construct(
+            names=names,
+            cost=dict(zip(labels, costs, strict=True)),
+            evidence=dict(zip(labels, counts, strict=True)),
+        )
+
+    def recall(self, entries: Mapping[str, int], cost: Floats, evidence: Floats) -> None:
+        """Fill in what is known of each name, at its entry."""
+        known = [index for index, name in enumerate(self.names) if name in entries]
+        places = [entries[self.names[index]] for index in known]
+        for gauge, label in enumerate(GAUGE_NAMES):
+            if label in self.cost:
+                cost[gauge, places] = np.take(self.cost[label], known)
+                evidence[gauge, places] = np.take(self.evidence[label], known)
+
+    @model_validator(mode="after")
+    def _is_rectangular(self) -> Self:
+        columns = [*self.cost.values(), *self.evidence.values()]
+        ragged = any(len(each) != len(self.names) for each in columns)
+        if ragged or self.cost.keys() != self.evidence.keys():
+            raise ValueError("expected a cost and its evidence for each name")
+        return self
 
 
 class ServiceMemory(Model):
     start_lag: _Lag = MAX_LAG
     end_lag: _Lag = 0
-    typical: Lessons = {}
-    backends: dict[str, Lessons] = {}
+    settled_lag: _Lag = MAX_LAG
+    typical: Lessons = Lessons()
+    """Under the Service's own name: what seeds a backend that has no lessons yet."""
+    backends: Lessons = Lessons()
 
 
 def parse(learned: object) -> dict[str, ServiceMemory]:
@@ -40,20 +76,3 @@ def parse(learned: object) -> dict[str, ServiceMemory]:
 def dump(memories: Mapping[str, ServiceMemory]) -> dict[str, Any]:
     services = {name: memory.model_dump(mode="json") for name, memory in memories.items()}
     return {"version": VERSION, "services": services}
-
-
-def lessons(cost: Floats, evidence: Floats) -> list[Lessons]:
-    """Those of each column."""
-    costs = cost.T.astype(float).clip(0, 1).round(6).tolist()
-    counts = evidence.T.astype(float).round(2).tolist()
-    return [
-        {name: (c, n) for name, c, n in zip(GAUGE_NAMES, *entry, strict=True) if n}
-        for entry in zip(costs, counts, strict=True)
-    ]
-
-
-def recall(known: Lessons, cost: Floats, evidence: Floats) -> None:
-    """Fill one column of `cost` and of `evidence`."""
-    for gauge, name in enumerate(GAUGE_NAMES):
-        if name in known:
-            cost[gauge], evidence[gauge] = known[name]

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dispatcher.model.load import Gauge, Loads
-from dispatcher.model.plan import UNLIMITED, Counts, Plan, Roster
+from dispatcher.model.load import Loads
+from dispatcher.model.plan import Counts, Plan, Roster
 from dispatcher.model.status import BackendState, Verdict
 from dispatcher.placement import memory
-from dispatcher.placement.columns import OWN, Columns, Flags, Floats, Ints, column
+from dispatcher.placement.columns import OWN, Flags
+from dispatcher.placement.eligibility import Health, first_choice, tiers
 from dispatcher.placement.explain import Outcome, explain
 from dispatcher.placement.fleet import Fleet, Watched
-from dispatcher.placement.headroom import Headroom, measure
+from dispatcher.placement.headroom import measure
 from dispatcher.placement.learner import Learner
 from dispatcher.placement.ranking import SlowStart, rank
 from dispatcher.placement.rebalance import Rebalancer
@@ -22,24 +23,10 @@ from dispatcher.placement.tables import Tables
 
 _MERIT_SCALE = 1024
 """Spreads a strain over the range and precision that the kernel keeps."""
-_TIERS_A_DEVICE = 4096
-"""One for each backend that a Service may have."""
-_LAST_TIER = 0xFFFF
+_DOWN_PENALTY = 100
+"""Keeps a last resort of one group behind the full but healthy backends of another."""
 _UNCLAIMED_FOR = 3600
 """Seconds for which what was learned of a Service waits for it to be configured again."""
-
-
-class _Health(Columns):
-    up = column(True, dtype=bool)
-    last_resort = column(False, dtype=bool)
-    """Is in a group with no healthy backend. The check is then likelier wrong than they all are."""
-
-    def review(self, watched: Watched, willing: Flags) -> None:
-        self.last_resort[watched.rows] = False
-        for members in watched.roster.groups.values():
-            rows = list(members)
-            if not (self.up[rows] & willing[rows]).any():
-                self.last_resort[rows] = True
 
 
 class Placer:
@@ -50,7 +37,7 @@ class Placer:
         self._services: dict[str, Watched] = {}
         self._numbered: dict[int, Watched] = {}
         self._changed: dict[str, Roster | None] = {}
-        self._fleet, self._health, self._tables = Fleet(), _Health(), Tables()
+        self._fleet, self._health, self._tables = Fleet(), Health(), Tables()
         self._slow_start, self._rebalancer = SlowStart(), Rebalancer()
         self._learner = Learner(self._fleet)
         self._sharing: Sharing | None = None
@@ -73,35 +60,43 @@ class Placer:
             self._apply_changes(counts)
         if self._sharing is None or not np.array_equal(self._sharing.numbers, loads.device):
             self._sharing = Sharing(loads.device, fleet.service)
+        sharing = self._sharing
         self._follow_health(up)
         alive = up | self._health.last_resort
         usable = fleet.willing & alive
         held = (counts.sessions + counts.reserved).astype(np.float32)
 
-        learner.observe(now, elapsed, loads, counts, self._sharing)
+        learner.observe(now, elapsed, loads, counts, sharing)
         readings = learner.readings
-        headroom = measure(fleet, readings, learner.costs, self._sharing, loads, held, usable)
-        ranking = rank(fleet, headroom, held, learner.brief, usable, readings.missing[OWN].any(0))
-        strain = ranking.strain + self._slow_start.handicap(fleet, ranking.strain, usable, elapsed)
-        strain += (headroom.off_target & fleet.heeds_load) + np.float32(100) * ~up
-        capacity = self._capacity(headroom, held, strain, usable)
-        has_room = usable & (held < capacity)
-        tier = np.where(up, self._tiers(), _LAST_TIER).astype(np.uint16)
+        headroom = measure(fleet, readings, learner.costs, sharing, loads, held, usable)
+        silent = np.logical_or.reduce(readings.missing[OWN])
+        ranking = rank(fleet, headroom, held, learner.brief, usable, silent)
+        ranking = self._slow_start.advance(fleet, ranking, held, usable, elapsed)
 
-        cold = self._slow_start.cold
-        appetite = ranking.appetite * (1 - np.float32(0.75) * cold * fleet.counts_only)
-        step = np.minimum(ranking.step.astype(float) * _MERIT_SCALE, 2**15 - 1)
+        # The kernel debits rows, not devices. So the rows on one device take turns: each stands a
+        # session behind the one before it, and pays for a whole round when it is chosen.
+        places = sharing.siblings.places(
+            np.where(usable & ~headroom.strained, ranking.strain, np.inf)
+        )
+        turn = np.minimum((places[OWN] * headroom.own.binding).max(0), ranking.sharers - 1)
+        strain = ranking.strain + turn * ranking.step + _DOWN_PENALTY * ~up
+        step = np.minimum((ranking.step * ranking.sharers).astype(float) * _MERIT_SCALE, 2**15 - 1)
+
+        capacity, tier = headroom.capacity(fleet, held, places), tiers(fleet, readings, up)
+        has_room = usable & (held < capacity)
+        wanted = ranking.appetite * first_choice(fleet, has_room, tier)
         plan = Plan(
             usable=usable,
             failed=~alive & (fleet.service > 0),
-            capacity=capacity.astype(np.int32),
+            capacity=capacity,
             tier=tier,
             merit=(step * held - strain * _MERIT_SCALE).clip(-(2**30), 2**30),
             step=step,
-            tables=self._tables.rebuild(appetite * self._first_choice(has_room, tier), usable, up),
+            tables=self._tables.rebuild(wanted, usable, up),
         )
-        self._outcome = Outcome(plan, headroom, held, up.copy(), has_room, appetite, cold)
-        self._rebalancer.observe(now, self._outcome)
+        cold = self._slow_start.cold
+        self._outcome = Outcome(plan, headroom, held, up.copy(), has_room, ranking.appetite, cold)
+        self._rebalancer.observe(now, headroom.strained)
         return plan
 
     def verdicts(self, service: str) -> dict[int, Verdict]:
@@ -118,7 +113,7 @@ class Placer:
         """The rows that should each lose one session now, under a policy's `rebalance`."""
         if not self._outcome:
             return []
-        lags = self._learner.lags.start
+        lags = self._learner.lags.settled
         chosen = (
             self._rebalancer.choose(now, watched, self._outcome, float(lags[watched.number]))
             for name, watched in self._services.items()
@@ -167,8 +162,8 @@ class Placer:
         self._learner.grow(self._fleet.length, self._fleet.services)
         remembered = self._memories.get(name) or memory.ServiceMemory()
         if not old:
-            self._learner.begin_service(number, remembered)
-        added = {each.row: each.backend.name for each in roster.members if each.row not in kept}
+            self._learner.begin_service(name, number, remembered)
+        added = {each.backend.name: each.row for each in roster.members if each.row not in kept}
         self._learner.begin_rows(added, remembered, counts)
         self._health.review(watched, self._fleet.willing)
         self._tables.watch(roster)
@@ -179,34 +174,6 @@ class Placer:
         for number in set(changed.tolist()) - {0}:
             self._health.review(self._numbered[number], self._fleet.willing)
             self._tables.review(self._numbered[number].roster)
-
-    def _capacity(self, headroom: Headroom, held: Floats, strain: Floats, usable: Flags) -> Ints:
-        fleet = self._fleet
-        assert self._sharing is not None
-        strained = headroom.over | headroom.off_target
-        room = headroom.whole_sessions(self._sharing, np.where(usable & ~strained, strain, np.inf))
-        capacity = np.maximum(held.astype(np.int64) + room.astype(np.int64), 0) * ~strained
-        return np.minimum(np.where(fleet.heeds_load, capacity, UNLIMITED), fleet.max_sessions)
-
-    def _tiers(self) -> Ints:
-        """A backend counts as the most preferred device that it has."""
-        fleet, readings = self._fleet, self._learner.readings
-        gpu, vpu, cpu = fleet.preference
-        unlisted = fleet.preference.max(0)
-        has_gpu, has_vpu = (
-            readings.live[gauge] | readings.missing[gauge] for gauge in (Gauge.GPU, Gauge.VPU)
-        )
-        device = np.minimum(np.where(has_gpu, gpu, unlisted), np.where(has_vpu, vpu, unlisted))
-        device = np.where(has_gpu | has_vpu, device, cpu)
-        return device.astype(np.int32) * _TIERS_A_DEVICE + fleet.turn
-
-    def _first_choice(self, has_room: Flags, tier: Any) -> Flags:
-        """The backends with room in the best tier of their Service that has any."""
-        service = self._fleet.service
-        best = np.full(self._fleet.services, _LAST_TIER, np.uint16)
-        np.minimum.at(best, service[has_room], tier[has_room])
-        first: Flags = has_room & (tier == best[service])
-        return first
 
 
 def _same_rows(old: Roster, new: Roster) -> set[int]:

@@ -22,8 +22,6 @@ class Readings(Columns):
     """Seconds for which it has been missing."""
     shown = column(0, GAUGES)
     """The sessions whose load is in the reading."""
-    doubt = column(0, GAUGES)
-    """The starts and ends that were too recent to be sure of."""
     peak = column(0, GAUGES)
     """The top of the reading's noise, so that a chance dip admits nobody."""
     jitter = column(0, GAUGES)
@@ -49,7 +47,8 @@ class Readings(Columns):
     def rise(self) -> Floats:
         """How much each row's processors have gained in load since the last call."""
         before, self.work = self.work, np.einsum("g,gr->r", _IS_WORK, self.usage)
-        return self.work - before
+        rise: Floats = self.work - before
+        return rise
 
     def match(
         self, loads: Loads, counts: Counts, history: History, start_lag: Floats, end_lag: Floats
@@ -69,4 +68,11 @@ class Readings(Columns):
         credit = np.minimum(later_starts + before - sessions, before)
         self.taken.reshape(-1)[cells] = when
         self.shown.reshape(-1)[cells] = sessions - debit + credit
-        self.doubt.reshape(-1)[cells] = debit + credit
+
+    def doubt(self, counts: Counts, history: History, settled: Floats) -> Floats:
+        """By row: the starts and ends that some reading may show only in part."""
+        oldest = np.where(self.live, self.taken, np.inf).min(0)
+        when = np.nan_to_num(oldest, posinf=0) - settled
+        starts, before = history.since(when, np.arange(self.length), counts)
+        ends = starts + before - counts.sessions
+        return (np.minimum(starts, counts.sessions) + np.minimum(ends, before)).astype(np.float32)

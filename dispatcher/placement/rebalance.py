@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dispatcher.placement.columns import Columns, column
+from dispatcher.placement.columns import Columns, Flags, column
 from dispatcher.placement.explain import Outcome
 from dispatcher.placement.fleet import Watched
 
@@ -11,8 +11,7 @@ class Rebalancer(Columns):
     strained_since = column(np.inf, dtype=np.float64)
     evicted = column(-np.inf, dtype=np.float64)
 
-    def observe(self, now: float, outcome: Outcome) -> None:
-        strained = outcome.headroom.over | outcome.headroom.off_target
+    def observe(self, now: float, strained: Flags) -> None:
         self.strained_since = np.where(strained, np.minimum(self.strained_since, now), np.inf)
 
     def choose(self, now: float, watched: Watched, outcome: Outcome, lag: float) -> int | None:

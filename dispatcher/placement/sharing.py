@@ -6,12 +6,15 @@ from dispatcher.placement.columns import GAUGES, Floats, Ints
 
 
 class Sets:
-    """Disjoint sets of cells. A cell in none of them stands alone."""
+    """The sets of cells that have equal keys. Any other cell stands alone."""
 
-    def __init__(self, cells: Ints, keys: Ints) -> None:
+    def __init__(self, cells: Ints, keys: Ints, rows: int) -> None:
         order = np.argsort(keys, kind="stable")
-        self._cells = cells[order]
-        _, self._firsts, self._sizes = np.unique(keys[order], return_index=True, return_counts=True)
+        _, sizes = np.unique(keys, return_counts=True)
+        self._cells = cells[order][(sizes > 1).repeat(sizes)]
+        self._rows = self._cells % max(rows, 1)
+        self._sizes = sizes[sizes > 1]
+        self._firsts = self._sizes.cumsum() - self._sizes
 
     def total(self, values: Floats) -> Floats:
         """Give each cell the sum over its set."""
@@ -22,13 +25,15 @@ class Sets:
         totals.reshape(-1)[self._cells] = sums.repeat(self._sizes)
         return totals
 
-    def places(self, order: Floats) -> tuple[Ints, Ints]:
-        """The cells that are in a set, and the place of each in it when sorted by `order`."""
-        firsts = self._firsts.repeat(self._sizes)
-        # One sort on one key: each set's `order` is squeezed in after its number.
-        key = order.take(self._cells % len(order))
-        ranked = np.argsort(firsts + np.arctan(key) / 4)
-        return self._cells[ranked], np.arange(len(ranked)) - firsts
+    def places(self, order: Floats) -> Floats:
+        """Give each cell its place in its set, from 0, with the rows sorted by `order`."""
+        places = np.zeros((GAUGES, len(order)), np.float32)
+        if len(self._cells):
+            firsts = self._firsts.repeat(self._sizes)
+            # One sort serves all sets, since the squeezed order can't carry a cell out of its own.
+            ranked = np.argsort(firsts + np.arctan(order)[self._rows] / 4)
+            places.reshape(-1)[self._cells[ranked]] = np.arange(len(ranked)) - firsts
+        return places
 
 
 class Sharing:
@@ -38,7 +43,7 @@ class Sharing:
         cells = np.flatnonzero(by_cell > 0)
         gauge, row = np.divmod(cells, max(len(service), 1))
         keys = by_cell[cells] * GAUGES + gauge
-        self.device = Sets(cells, keys)
+        self.device = Sets(cells, keys, len(service))
         """All who use a device."""
-        self.siblings = Sets(cells, keys << 20 | service[row])
+        self.siblings = Sets(cells, keys << 20 | service[row], len(service))
         """Those of them that serve one Service, whose sessions are alike."""

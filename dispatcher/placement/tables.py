@@ -14,7 +14,7 @@ _COMPARED_WHOLE = 16
 """The kernel compares every member of a `Balance` group up to this size, and needs no table."""
 _SLOTS_A_TICK = 8000
 _LOOKS_A_TICK = 16
-_DRIFT = {Algorithm.BALANCE: 0.15, Algorithm.RANDOM: 0.005, Algorithm.ROUND_ROBIN: 0.005}
+_DRIFT = {Algorithm.BALANCE: 0.15, Algorithm.RANDOM: 1e-4, Algorithm.ROUND_ROBIN: 1e-4}
 """The part of a table that may be in the wrong hands."""
 
 
