@@ -7,7 +7,7 @@
 #include "find.h"
 
 #define PORT_ATTEMPTS 16
-#define POLITE_PORT_ATTEMPTS 3
+#define POLITE_PORT_ATTEMPTS 10 // before a flow that makes way gives up its port
 #define NOWHERE (~0U)
 
 // An unconfirmed flow makes way once it is this old, halved for each try that has failed. So a
@@ -178,7 +178,7 @@ int stage_claim(context *ctx) {
     if (index_find(&work->changing, seen, READ_ONCE(work->index_hash), seen->is_v6)) {
         u32 tries = work->port_attempts - POLITE_PORT_ATTEMPTS;
         bool is_pressed = work->port_attempts >= POLITE_PORT_ATTEMPTS;
-        if (makes_way(work->changing.flow.status, ticks(), is_pressed, tries & 15))
+        if (makes_way(work->changing.flow.status, ticks(), is_pressed, 2 * tries & 15))
             return change(ctx, work, STATUS_ENDED, STAGE_CLAIM);
         return try_another_port(ctx, work, binding);
     }

@@ -64,7 +64,6 @@ class _TestRun(Options):
     ]
 
 
-@_PRINTER
 def _keep_kernel_message(level: int, template: bytes, arguments: int) -> int:
     """libbpf gives a driver's reason for a refusal only to its print callback."""
     if level == _WARNING:
@@ -76,6 +75,9 @@ def _keep_kernel_message(level: int, template: bytes, arguments: int) -> int:
     return 0
 
 
+_printer = _PRINTER(_keep_kernel_message)
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     try:
@@ -85,7 +87,7 @@ def library() -> ctypes.CDLL:
     for name, result in _POINTER_RESULTS.items():
         getattr(loaded, name).restype = result
     loaded.bpf_prog_test_run_opts.argtypes = [c_int, POINTER(_TestRun)]
-    loaded.libbpf_set_print(_keep_kernel_message)
+    loaded.libbpf_set_print(_printer)
     return loaded
 
 

@@ -67,7 +67,8 @@ class Map(Handle):
         """Copy out the keys and values of a hash or an array, or just the first `limit`."""
         size = limit or _BATCH
         cursor = ctypes.create_string_buffer(max(8, self._info.key_size))
-        keys, values = [], []
+        keys: list[NDArray[Any]] = []
+        values: list[NDArray[Any]] = []
         while True:
             some_keys, some_values = np.empty(size, self.key), np.empty(size, self.value)
             count = c_uint32(size)
