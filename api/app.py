@@ -19,8 +19,6 @@ from dispatcher.model.text import printable
 if TYPE_CHECKING:
     from dispatcher.daemon import Daemon
 
-MAX_BODY = 4 << 20
-
 # FastAPI silences this for its own body fields, but our models are built later, on first use.
 warnings.filterwarnings("ignore", "The 'alias' attribute with value .* has no effect")
 
@@ -52,7 +50,6 @@ def _app(daemon: "Daemon", metrics: Metrics, *, openapi_url: str | None) -> Fast
         openapi_url=openapi_url,
         docs_url=None,  # Both of FastAPI's viewers load their code from the internet.
         redoc_url=None,
-        max_body_size=MAX_BODY,
         telemetry={"tracing": False, "metrics": False, "logs": False},
         responses={"4XX": problem, 503: problem},
         generate_unique_id_function=lambda route: route.name,

@@ -78,7 +78,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         caller = self._identify(scope)
-        origin = scope["client"][0] if scope["client"] else "unknown"
+        origin = scope["client"][0].removeprefix("::ffff:") if scope["client"] else "unknown"
         who = f"{caller.name if caller else 'a stranger'} ({origin})"
         if status := self._objection(caller, scope["method"], scope["path"]):
             self._refusals.note(status, who)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from api.cli import check, controller, demo, drain, flows, run, status
+from api.cli import check, controller, demo, drain, flows, run, simulate, status
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
 
@@ -27,6 +27,7 @@ app.command()(run.detach)
 app.command()(controller.controller)
 app.command(hidden=True)(controller.retire)
 app.command()(demo.demo)
+app.command()(simulate.simulate)
 app.command()(check.schema)
 
 

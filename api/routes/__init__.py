@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import TYPE_CHECKING, Any, cast
 
 from fastapi import HTTPException, Request, Response
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from dispatcher.daemon import Daemon
 
 log = logging.getLogger("api.changes")
+
+MAX_BODY = 4 << 20
 
 
 def daemon_of(request: Request) -> "Daemon":
@@ -39,6 +41,13 @@ async def each_service(daemon: "Daemon") -> AsyncIterator[ServiceStatus]:
 
 
 class _JsonRequest(Request):
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        size = 0
+        async for chunk in super().stream():
+            if (size := size + len(chunk)) > MAX_BODY:
+                raise HTTPException(413, f"expected a body of at most {MAX_BODY >> 20} MiB")
+            yield chunk
+
     async def json(self) -> Any:
         # Unlike the standard parser, this one bounds nesting and refuses lone surrogates.
         try:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AfterValidator, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
-from dispatcher.model.base import Choice, Duration, Fraction, Model, PortNumber
+from dispatcher.model.base import Choice, Duration, Fraction, Model, PortNumber, UrlPath
 
 _GPU_NAME = re.compile(
     r"(\d{1,3}|(GPU|MIG)-[\w/-]{1,80}|nvidia\d{1,3}(/vgpu\d+)?|tegra"
@@ -44,7 +44,6 @@ def _gpu_name(name: str) -> str:
 
 CgroupPath = Annotated[str, Field(min_length=1, max_length=1024), AfterValidator(_below_the_root)]
 GpuName = Annotated[str, AfterValidator(_gpu_name)]
-HttpPath = Annotated[str, Field(pattern=r"^/[!-~]*$", max_length=1024)]
 MetricName = Annotated[str, Field(pattern=r"^[A-Za-z_:][A-Za-z0-9_:]*$", max_length=253)]
 
 
@@ -94,7 +93,7 @@ class Endpoint(Model):
 class Orca(Endpoint):
     """Open Request Cost Aggregation, as gRPC and Envoy define it."""
 
-    path: HttpPath | None = None
+    path: UrlPath | None = None
     """Read the `endpoint-load-metrics` header of this HTTP path, instead of the gRPC stream."""
 
 
@@ -110,7 +109,7 @@ class Agent(Endpoint):
 class Prometheus(Endpoint):
     """A page in Prometheus's text format. A policy's `target` is looked up on it too."""
 
-    path: HttpPath = "/metrics"
+    path: UrlPath = "/metrics"
     metric: MetricName | None = None
     """The load. A name that ends in `_total` is a counter, and its rate is used."""
     labels: Annotated[dict[str, str], Field(max_length=16)] = {}
@@ -181,6 +180,13 @@ class Loads:
     """Rows with the same positive number in a column share one device. 0: the backend's own."""
     expected: NDArray[np.bool_]
     """Whether some source should be giving this reading, so that NaN means it has failed."""
+
+    @classmethod
+    def unknown(cls, rows: int) -> Self:
+        """With no source and no reading."""
+        shape = (rows, len(Gauge))
+        usage, size = np.full((2, *shape), np.nan, np.float32)
+        return cls(usage, size, np.zeros(shape), np.zeros(shape, np.int32), np.zeros(shape, bool))
 
     def known(self, row: int) -> dict[str, float]:
         """The readings of one backend that are neither missing nor stale, by name."""

@@ -76,7 +76,7 @@ FAULTS = [
     ("weight: 2", "weight: .nan", "11: services[0].backends[0].weight: expected a number"),
     ("weight: 2", "name: x", "11: name is given twice"),
     ("weight: 2", "Name: x", "services[0].backends[0].name: name is given twice"),
-    ("weight: 2", "addresses: [10.0.0.3]", "11: services[0].backends[0].addresses: addresses is"),
+    ("weight: 2", "addresses: [10.0.0.3]", "address: addresses is given twice"),
     ("weight: 2", f"labels: {{a: {'x' * 400}}}", "labels.a: expected at most 317 characters"),
     ("name: two", "name: one", "12: services[0].backends[1].name: one is listed twice"),
     ("name: dns", "name: web", "16: services[1].name: web is listed twice"),
