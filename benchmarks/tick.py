@@ -41,14 +41,7 @@ def measure(services, size):
     random, placer, rows = np.random.default_rng(1), Placer(), services * size
     for number in range(services):
         placer.watch(roster(number, size))
-    shape = (rows, len(Gauge))
-    loads = Loads(
-        usage=np.full(shape, np.nan, np.float32),
-        size=np.full(shape, np.nan, np.float32),
-        taken=np.zeros(shape),
-        device=np.zeros(shape, np.int32),
-        expected=np.zeros(shape, bool),
-    )
+    loads = Loads.unknown(rows)
     loads.expected[:, GAUGES], loads.size[:, GAUGES] = True, 1
     loads.device[:, [Gauge.CPU, Gauge.MEMORY]] = np.arange(rows)[:, None] + 1
     loads.device[:, Gauge.GPU] = np.arange(rows) // 4 + 1

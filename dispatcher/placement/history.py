@@ -41,7 +41,7 @@ class History(Columns):
         age = np.clip(self.slot - (when / SLOT + 0.5).astype(np.intp), 0, _SLOTS - 1)
         entries = ((self.slot - np.arange(_SLOTS)) % _SLOTS * self.length)[age] + rows
         started = counts.started.astype(np.int32)[rows] - self.started.take(entries)
-        return started, self.sessions.take(entries)
+        return np.maximum(started, 0), self.sessions.take(entries)
 
     def changes(self, rows: slice, ages: int) -> tuple[Flags, Flags]:
         """By age in slots and by row: whether sessions started, and whether any ended."""

@@ -11,6 +11,9 @@ from dispatcher.placement.headroom import Headroom
 SLOW_START = 30.0
 _OVERLOAD = 1.12
 """The fill at which sessions suffer: about 100%, under the default limits."""
+_SIZE_POWER = 0.7
+"""The same slack is safer on a larger backend: by the square root of its size against the swings
+of many sessions, and in proportion against one heavy one."""
 _SLIGHT_COST = 0.01
 """Costs well below this differ mostly by noise."""
 _LEAST_FILL = 0.3
@@ -25,7 +28,7 @@ _SILENCE_PENALTY = 0.1
 @dataclass(frozen=True, slots=True)
 class Ranking:
     strain: Floats
-    """About how full the next session would leave the backend. The least wins."""
+    """How near the backend is to overload. The least wins."""
     step: Floats
     """What each session on its device adds."""
     sharers: Floats
@@ -46,9 +49,8 @@ def rank(
     # A weight that only restates a backend's measured size must not count twice.
     unexplained = weight * (cost + 1e-3) / (peer_cost + 1e-3)
     favour = np.clip(unexplained, np.minimum(weight, 1), np.maximum(weight, 1))
-    # Load swings by the square root of the sessions, so slack is safer on a larger backend.
-    worth = np.sqrt((peer_cost + _SLIGHT_COST) / (cost + _SLIGHT_COST))
-    strain = _OVERLOAD - (_OVERLOAD - (fill + cost / 2) / favour) * worth
+    worth = ((peer_cost + _SLIGHT_COST) / (cost + _SLIGHT_COST)) ** _SIZE_POWER
+    strain = _OVERLOAD - (_OVERLOAD - fill / favour) * worth
     strain += _NODE_SAY * np.maximum(node_fill - fill, 0) + headroom.off_target
 
     crowd = np.maximum(fleet.mean(held, usable), _FEW_SESSIONS)

@@ -1,0 +1,1 @@
+"""Replays one workload against Headroom and against its rivals."""
