@@ -8,9 +8,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from dispatcher.model.base import Choice, Model, Name, NestedError
+from dispatcher.model.base import Choice, Model, Name, NestedError, refuse_repeats
 from dispatcher.model.errors import InvalidError
-from dispatcher.model.service import refuse_repeats
 from dispatcher.sources.document import Document, stamp
 
 log = logging.getLogger(__name__)

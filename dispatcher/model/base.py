@@ -3,7 +3,7 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from enum import StrEnum
 from typing import Annotated, NamedTuple, Self, get_args, get_origin
 
@@ -91,6 +91,15 @@ def _keys_of(model: type[Model]) -> dict[str, _Key]:
         key = _Key(spellings[0], is_list, keeps_null, min(lengths, default=_LONGEST))
         keys |= dict.fromkeys([*spellings, *map(fold, spellings)], key)
     return keys
+
+
+def refuse_repeats(values: Iterable[Hashable], key: str, *inner: str) -> None:
+    """Complain at `key[index].inner` of the first value that has come before."""
+    seen = set()
+    for index, value in enumerate(values):
+        if value in seen:
+            raise NestedError(f"{value} is listed twice", key, index, *inner)
+        seen.add(value)
 
 
 def fold(key: object) -> str:

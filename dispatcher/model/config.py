@@ -7,11 +7,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from dispatcher.model.base import Choice, Model, Name, NestedError
+from dispatcher.model.base import Choice, Model, Name, NestedError, refuse_repeats
 from dispatcher.model.claims import MAX_SERVICES, Claims
 from dispatcher.model.errors import HeadroomError
 from dispatcher.model.health import Fencing
-from dispatcher.model.service import Service, refuse_repeats
+from dispatcher.model.service import Service
 
 # The kernel's rule (dev_valid_name): under IFNAMSIZ bytes, with no slash, colon or space.
 INTERFACE_PATTERN = r"^[^/:\s\x00-\x1f]{1,15}$"

@@ -1,10 +1,11 @@
 """How a Service's sessions are placed. The same schema is a DispatchPolicy's spec."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field, IPvAnyNetwork
+from pydantic import Field, IPvAnyNetwork, model_validator
 
-from dispatcher.model.base import Choice, Duration, Fraction, Model, Name, PortNumber
+from dispatcher.model.base import Choice, Duration, Fraction, Model, Name, NestedError, PortNumber
+from dispatcher.model.division import Balance, BalanceType, SessionDistribution
 from dispatcher.model.health import HealthCheck
 from dispatcher.model.load import ReportedLoad, Usage
 
@@ -89,3 +90,11 @@ class Policy(Model):
     health_check: HealthCheck = HealthCheck()
     rules: Annotated[tuple[Rule, ...], Field(max_length=64)] = ()
     """The first that matches applies."""
+    distribution: SessionDistribution | None = None
+    balance: Balance | None = None
+
+    @model_validator(mode="after")
+    def _bounds_have_groups(self) -> Self:
+        if self.balance and self.balance.type is not BalanceType.NONE and not self.distribution:
+            raise NestedError("expected distribution.by too, to name the groups", "balance")
+        return self

@@ -1,6 +1,5 @@
 """A Service: the addresses that clients call, and the backends that answer."""
 
-from collections.abc import Hashable, Iterable
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import pairwise
 from typing import Annotated, Any, Self
@@ -15,7 +14,16 @@ from pydantic import (
     model_validator,
 )
 
-from dispatcher.model.base import Choice, Duration, Model, Name, NestedError, PortNumber, PortOrName
+from dispatcher.model.base import (
+    Choice,
+    Duration,
+    Model,
+    Name,
+    NestedError,
+    PortNumber,
+    PortOrName,
+    refuse_repeats,
+)
 from dispatcher.model.load import LoadSpec
 from dispatcher.model.policy import Policy
 
@@ -166,15 +174,6 @@ class Override(Model):
         if self.deadline is not None and not self.drain:
             raise NestedError("a deadline needs drain: true", "deadline")
         return self
-
-
-def refuse_repeats(values: Iterable[Hashable], key: str, *inner: str) -> None:
-    """Complain at `key[index].inner` of the first value that has come before."""
-    seen = set()
-    for index, value in enumerate(values):
-        if value in seen:
-            raise NestedError(f"{value} is listed twice", key, index, *inner)
-        seen.add(value)
 
 
 def _refuse_unroutable(address: Address, *path: str | int) -> None:

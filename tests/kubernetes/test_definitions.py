@@ -29,6 +29,7 @@ def test_a_tenant_can_name_no_file_host_or_command():
         "service",
         "target.metric",
         "rules.match.sources",
+        *(f"distribution.{key}" for key in ("by", "order", "overrides.name")),
         # These are sent to the tenant's own pods.
         *(f"load.{key}" for key in ("orca.path", "agent.send", "prometheus.path")),
         "load.prometheus.metric",

@@ -144,7 +144,6 @@ spec:
                         type: string
                         description: Read the `endpoint-load-metrics` header of this HTTP path, instead
                           of the gRPC stream.
-                        pattern: ^/[!-~]*$
                         maxLength: 1024
                   agent:
                     type: object
@@ -197,7 +196,6 @@ spec:
                         x-kubernetes-int-or-string: true
                       path:
                         type: string
-                        pattern: ^/[!-~]*$
                         maxLength: 1024
                         description: 'Default: /metrics.'
                       metric:
@@ -395,6 +393,105 @@ spec:
                       description: The labels that a backend must have.
                       additionalProperties:
                         type: string
+              distribution:
+                type: object
+                description: How new sessions are divided between groups. The algorithm then works
+                  within the group.
+                required:
+                - by
+                properties:
+                  type:
+                    type: string
+                    enum:
+                    - Even
+                    - Weighted
+                    - Ordered
+                    description: 'Default: Even.'
+                  defaultWeight:
+                    type: integer
+                    description: 'With `Weighted`: for the groups that have no override. Default:
+                      1.'
+                    minimum: 0
+                    maximum: 1000000
+                  overrides:
+                    type: array
+                    description: With `Weighted`.
+                    maxItems: 1024
+                    items:
+                      type: object
+                      required:
+                      - name
+                      - weight
+                      properties:
+                        name:
+                          type: string
+                          minLength: 1
+                          maxLength: 317
+                        weight:
+                          type: integer
+                          description: A group of weight 0 gets only what `balance` assures it.
+                          minimum: 0
+                          maximum: 1000000
+                  order:
+                    type: array
+                    description: 'With `Ordered`: fill each of these, then overflow to the next. Other
+                      groups come last.'
+                    maxItems: 1024
+                    items:
+                      type: string
+                      minLength: 1
+                      maxLength: 317
+                  by:
+                    type: string
+                    description: The backend label that names the groups. In Kubernetes, a pod's label,
+                      or else its node's.
+                    minLength: 1
+                    maxLength: 317
+              balance:
+                type: object
+                description: Bounds on each group, which override the distribution.
+                required:
+                - type
+                properties:
+                  type:
+                    type: string
+                    description: '`None` sets no bounds, and never moves a replica from one group
+                      to another.'
+                    enum:
+                    - None
+                    - LimitRange
+                    - Classful
+                  limitRange:
+                    type: object
+                    properties:
+                      min:
+                        type: integer
+                        description: 'Groups that hold fewer are served first. Default: 0.'
+                        minimum: 0
+                        maximum: 1000000000
+                      max:
+                        type: integer
+                        description: No group holds more.
+                        minimum: 0
+                        maximum: 1000000000
+                  classful:
+                    type: object
+                    properties:
+                      assured:
+                        type: integer
+                        description: 'Every group is filled to this first. Default: 0.'
+                        minimum: 0
+                        maximum: 1000000000
+                      softLimit:
+                        type: integer
+                        description: No group passes this until all have reached it.
+                        minimum: 0
+                        maximum: 1000000000
+                      hardLimit:
+                        type: integer
+                        description: No group holds more.
+                        minimum: 0
+                        maximum: 1000000000
               service:
                 type: string
                 description: The name of a LoadBalancer Service in this namespace.

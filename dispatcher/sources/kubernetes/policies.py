@@ -60,7 +60,8 @@ def calls_backends(policy: Policy) -> bool:
 
 def label_keys(policy: Policy) -> frozenset[str]:
     """The labels that a policy tells backends apart by."""
-    return frozenset(key for rule in policy.rules for key in rule.backends)
+    groups = [policy.distribution.by] if policy.distribution else []
+    return frozenset(key for rule in policy.rules for key in rule.backends).union(groups)
 
 
 def served(balancer: LoadBalancer, ranges: Sequence[Port]) -> list[ServicePort]:
