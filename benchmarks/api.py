@@ -50,7 +50,7 @@ def edits(daemon: Dispatcher, backends: int, rounds: int) -> Iterator[float]:
         draft.write_text(yaml.dump(daemon.config, Dumper=yaml.CSafeDumper))
         began = time.perf_counter()
         draft.replace(daemon.config_file)
-        wait_for(lambda weight=weight: daemon.backends("s0")["b0"]["weight"] == weight)
+        wait_for(lambda weight=weight: daemon.backends("s0")["b1"]["weight"] == weight)
         yield time.perf_counter() - began
 
 

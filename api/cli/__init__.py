@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from api.cli import check, controller, demo, drain, flows, run, simulate, status
+from api.cli import check, controller, demo, drain, flows, run, scaler, simulate, status
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
 
@@ -25,6 +25,7 @@ app.command()(drain.undrain)
 app.command()(flows.evict)
 app.command()(run.detach)
 app.command()(controller.controller)
+app.command()(scaler.scaler)
 app.command(hidden=True)(controller.retire)
 app.command()(demo.demo)
 app.command()(simulate.simulate)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rich import box
@@ -12,12 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from api.text import STATE_COLOURS, busiest, count, frontends, problems, readings, span
-from api.top.view import Cursor, View
+from api.top.gauges import bar, gauge, graph, meter
+from api.top.view import Cursor, Trend, View
 from dispatcher.model.text import printable
 
-_TRACK = "grey27"
 _FRAME = 3  # A panel's two borders, and its table's heading.
 _DETAIL = 2
+_LOAD, _SESSIONS = "dodger_blue1", "medium_purple1"
 _KEYS = {"↑↓": "move", "tab": "switch", "s": "sort", "/": "filter", "q": "quit"}
 
 
@@ -25,9 +26,16 @@ def draw(view: View, width: int, height: int) -> RenderableType:
     top = [_headline(view), *_alerts(view)]
     rows = height - len(top) - 2 * _FRAME - _DETAIL - 1
     view.service.height = max(1, min(len(view.service.names), rows // 3))
-    view.backend.height = max(1, rows - view.service.height)
     view.fetch_missing()
-    return Group(*top, _services(view, width), _backends(view, width), *_detail(view), _keys(view))
+    rows -= view.service.height
+    # Rows that the backends do not need go to a graph of the selected one.
+    spare = rows - len(view.backends)
+    graph_height = min(spare, 14) if view.backends and spare >= 5 else 0
+    view.backend.height = max(1, rows - graph_height)
+    panels: list[RenderableType] = [_services(view, width), _backends(view, width)]
+    if graph_height:
+        panels.append(_history(view, width, graph_height))
+    return Group(*top, *panels, *_detail(view), _keys(view))
 
 
 def _headline(view: View) -> Text:
@@ -40,7 +48,7 @@ def _headline(view: View) -> Text:
         (f"● {state}", "green" if state == "ready" else "red"),
         (f"  {printable(links)}", ""),
         ("  flows ", "dim"),
-        _bar(node["flows"] / node["maxFlows"], 8, "cyan"),
+        bar(node["flows"] / node["maxFlows"], 8, "cyan"),
         f" {node['flows']:,}",
         ("  drops ", "dim"),
         (f"{view.drop_rate:,.0f}/s", "red" if view.drop_rate else ""),
@@ -57,26 +65,25 @@ def _alerts(view: View) -> list[Text]:
 def _services(view: View, width: int) -> Panel:
     names = [name for name in view.service.visible() if name in view.services]
     name_width = _name_width(names, width)
-    columns = {"SERVICE": name_width, "BACKENDS": 17, "BUSIEST": 16, "SESSIONS": 8}
+    states = {name: _states(view.services[name]["backends"]) for name in names}
+    states_width = max([8, *map(len, states.values())])
+    columns = {"SERVICE": name_width, "BACKENDS": states_width, "BUSIEST": 16, "SESSIONS": 8}
     spare = _spare(columns, width)
-    if spare > 50:
-        columns["TREND"] = min(40, spare - 44)
+    if spare > 60:
+        columns["TREND"] = min(40, spare - 48)
     columns["SERVES"] = max(1, _spare(columns, width))
     table = _table(columns)
     for name in names:
         service = view.services[name]
-        trend = view.trends.get((name, ""), ())
-        most = max(trend, default=0) or 1
+        trend = _trend(view, name, "").sessions
         loads = (busiest(backend["load"]) for backend in service["backends"])
         resource, load = max(loads, key=lambda each: max(0, each[1]), default=busiest({}))
         cells = {
             "SERVICE": Text(name, "bold"),
-            "BACKENDS": _states(service["backends"]),
-            "BUSIEST": _gauge(load, _limit(service, resource), columns["BUSIEST"]),
+            "BACKENDS": states[name],
+            "BUSIEST": gauge(load, _limit(service, resource), columns["BUSIEST"]),
             "SESSIONS": Text(f"{service['sessions']:,}", justify="right"),
-            "TREND": _sparkline(
-                (each / most for each in trend), columns.get("TREND", 0), "magenta"
-            ),
+            "TREND": graph(_scaled(trend), columns.get("TREND", 0), _SESSIONS),
             "SERVES": Text(frontends(service["spec"]), "dim"),
         }
         table.add_row(*map(cells.get, columns), style=_row_style(view, view.service, name))
@@ -98,18 +105,16 @@ def _backends(view: View, width: int) -> Panel:
         cells = {
             "BACKEND": Text(each["name"]),
             "STATE": Text(f"● {each['state']}", STATE_COLOURS.get(each["state"], "")),
-            "SHARE": _meter(share / most_share, f"{share:.0%}", columns["SHARE"], "cyan"),
-            "SESSIONS": _meter(sessions / most_sessions, sessions, columns["SESSIONS"], "magenta"),
-            "ROOM": Text("-" if room is None else f"{room:.0f}", justify="right"),
-            "TREND": _sparkline(
-                view.trends.get((name, each["name"]), ()), columns.get("TREND", 0), "blue"
-            ),
+            "SHARE": meter(share / most_share, f"{share:.0%}", columns["SHARE"], "cyan"),
+            "SESSIONS": meter(sessions / most_sessions, sessions, columns["SESSIONS"], _SESSIONS),
+            "ROOM": Text("-" if room is None else f"{room:.0f}"),
+            "TREND": graph(_trend(view, name, each["name"]).load, columns.get("TREND", 0), _LOAD),
         }
         for resource in columns.keys() - cells.keys():
             kind, load = (resource, each["load"].get(resource, math.nan))
             if resource == "LOAD":
                 kind, load = busiest(each["load"])
-            cells[resource] = _gauge(load, _limit(service, kind), columns[resource])
+            cells[resource] = gauge(load, _limit(service, kind), columns[resource])
         table.add_row(*map(cells.get, columns), style=_row_style(view, view.backend, each["name"]))
     order = "" if view.order == "listed" else f" · by {view.order}"
     title = f"{name} · {service['spec']['policy']['algorithm']}{order}"
@@ -125,11 +130,48 @@ def _backend_columns(view: View, width: int) -> dict[str, int]:
     if not resources or spare // (len(resources) + 2) < 14:
         resources = ["LOAD"]
     bars = [*resources, "SHARE", "SESSIONS"]
-    bar = max(5, min(22, spare // (len(bars) + (spare > 15 * (len(bars) + 1))) - 2))
-    columns = {"BACKEND": 0, "STATE": 0} | dict.fromkeys(bars, bar) | fixed
+    each = max(5, min(22, spare // (len(bars) + (spare > 15 * (len(bars) + 1))) - 2))
+    columns = {"BACKEND": 0, "STATE": 0} | dict.fromkeys(bars, each) | fixed
     if (trend := _spare(columns, width)) >= 8:
         columns["TREND"] = trend
     return columns
+
+
+def _history(view: View, width: int, height: int) -> Table:
+    backend = view.backends[view.backend.name or ""]
+    trend = _trend(view, view.service.name or "", backend["name"])
+    graphs = [
+        (f"{backend['name']} · busiest resource", trend.load, _LOAD, width // 2),
+        (
+            f"sessions · peak {max(trend.sessions, default=0):,}",
+            _scaled(trend.sessions),
+            _SESSIONS,
+            width - width // 2,
+        ),
+    ]
+    grid = Table.grid()
+    grid.add_row(
+        *(
+            Panel(
+                graph(values, wide - 4, colour, height=height - 2),
+                title=Text(title),
+                title_align="left",
+                border_style="grey42",
+                width=wide,
+            )
+            for title, values, colour, wide in graphs
+        )
+    )
+    return grid
+
+
+def _trend(view: View, service: str, backend: str) -> Trend:
+    return view.trends.get((service, backend)) or Trend()
+
+
+def _scaled(values: Collection[int]) -> list[float]:
+    most = max(values, default=0) or 1
+    return [value / most for value in values]
 
 
 def _detail(view: View) -> Iterator[Text]:
@@ -165,28 +207,6 @@ def _limit(service: Any, resource: str) -> float:
     return float(limits.get(resource) or limits.get(resource.removeprefix("node").lower(), 1))
 
 
-def _gauge(load: float, limit: float, width: int) -> Text:
-    if math.isnan(load):
-        return Text("unknown", "dim")
-    colour = "red" if load >= limit else "yellow" if load >= 0.75 * limit else "green"
-    return _meter(load, f"{load:.0%}", width, colour)
-
-
-def _meter(fraction: float, figure: object, width: int, colour: str) -> Text:
-    label = f" {figure:>4}"
-    return Text.assemble(_bar(fraction, width - len(label), colour), label)
-
-
-def _bar(fraction: float, width: int, colour: str) -> Text:
-    whole, half = divmod(math.ceil(min(fraction, 1) * width * 2 - 0.01), 2)
-    return Text.assemble(("━" * whole + "╸" * half, colour), ("━" * (width - whole - half), _TRACK))
-
-
-def _sparkline(fractions: Iterable[float], width: int, colour: str) -> Text:
-    marks = (" " if math.isnan(f) else "▁▂▃▄▅▆▇"[round(min(f, 1) * 6)] for f in fractions)
-    return Text("".join(marks)[-width:].rjust(width), colour)
-
-
 def _name_width(names: Iterable[str], width: int) -> int:
     return min(max(8, *map(len, names), 0), width // 4)
 
@@ -199,7 +219,12 @@ def _spare(columns: dict[str, int], width: int) -> int:
 def _table(columns: dict[str, int]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold dim")
     for heading, width in columns.items():
-        table.add_column(heading.upper(), width=width, no_wrap=True)
+        table.add_column(
+            heading.upper(),
+            justify="right" if heading == "ROOM" else "left",
+            width=width,
+            no_wrap=True,
+        )
     return table
 
 

@@ -10,13 +10,19 @@ from api.client import Client
 from api.text import busiest
 from dispatcher.model.errors import HeadroomError
 
-TREND = 120
+_REMEMBERED = 160
 ORDERS: dict[str, Callable[[Any], Any]] = {
     "listed": lambda backend: 0,
     "load": lambda backend: -max(0, busiest(backend["load"])[1]),
     "sessions": lambda backend: -backend["sessions"],
     "share": lambda backend: -backend["share"],
 }
+
+
+class Trend:
+    def __init__(self) -> None:
+        self.load: deque[float] = deque(maxlen=_REMEMBERED)
+        self.sessions: deque[int] = deque(maxlen=_REMEMBERED)
 
 
 @dataclass
@@ -51,8 +57,8 @@ class View:
         self.node: Any = client.get("node")
         self.services: dict[str, Any] = {}
         self.backends: dict[str, Any] = {}
-        self.trends: dict[tuple[str, str], deque[float]] = {}
-        """Recent values: a backend's load by (Service, backend), and sessions by (Service, "")."""
+        self.trends: dict[tuple[str, str], Trend] = {}
+        """By Service and backend. The backend "" stands for the whole Service."""
         self.service = Cursor([client.get("services", service)["name"]] if service else [])
         self.backend = Cursor()
         self.focus = self.backend if service else self.service
@@ -80,17 +86,15 @@ class View:
 
     def press(self, key: str) -> None:
         if self.typing:
-            self.typing = key not in ("enter", "escape")
-            self.filter = {"backspace": self.filter[:-1], "escape": "", "enter": self.filter}.get(
-                key, self.filter + key if len(key) == 1 else self.filter
-            )
+            self._type(key)
         elif steps := self._steps(key):
             self.focus.move(steps)
-        elif key in ("tab", "enter", "right", "left", "escape"):
-            inward = key != "left" and key != "escape" and self.focus is self.service
-            if key == "escape" and self.focus is self.service:
-                self.filter = ""
-            self.focus = self.backend if inward or key == "right" else self.service
+        elif key in ("enter", "right") or (key == "tab" and self.focus is self.service):
+            self.focus = self.backend
+        elif key in ("tab", "left"):
+            self.focus = self.service
+        elif key == "escape":
+            self.focus, self.filter = self.service, ""
         elif key == "s":
             orders = list(ORDERS)
             self.order = orders[(orders.index(self.order) + 1) % len(orders)]
@@ -107,6 +111,15 @@ class View:
         except HeadroomError as error:
             self.error = str(error)
         self._select()
+
+    def _type(self, key: str) -> None:
+        self.typing = key not in ("enter", "escape")
+        if key == "escape":
+            self.filter = ""
+        elif key == "backspace":
+            self.filter = self.filter[:-1]
+        elif len(key) == 1:
+            self.filter += key
 
     def _steps(self, key: str) -> int:
         page, everything = self.focus.height, len(self.focus.names)
@@ -133,8 +146,9 @@ class View:
     def _extend_trends(self) -> None:
         latest = {}
         for name, service in self.services.items():
-            latest[name, ""] = service["sessions"]
-            latest |= {(name, b["name"]): busiest(b["load"])[1] for b in service["backends"]}
-        self.trends = {key: self.trends.get(key) or deque(maxlen=TREND) for key in latest}
-        for key, value in latest.items():
-            self.trends[key].append(value)
+            latest[name, ""] = service
+            latest |= {(name, backend["name"]): backend for backend in service["backends"]}
+        self.trends = {key: self.trends.get(key) or Trend() for key in latest}
+        for key, status in latest.items():
+            self.trends[key].load.append(busiest(status.get("load", {}))[1])
+            self.trends[key].sessions.append(status["sessions"])

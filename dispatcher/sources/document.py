@@ -76,7 +76,7 @@ class Document:
     def _locate(self, path: KeyPath) -> tuple[int, KeyPath]:
         """The line of `path` or of its nearest parent, and `path` as the file spells it."""
         events = _events(self._content)
-        event = next(each for each in events if isinstance(each, yaml.NodeEvent))
+        event: Any = next(each for each in events if isinstance(each, yaml.NodeEvent))
         line, spelled = event.start_mark.line, list[str | int]()
         for depth, step in enumerate(path):
             if isinstance(step, int) and isinstance(event, yaml.ScalarEvent):
