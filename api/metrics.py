@@ -1,22 +1,23 @@
 """Prometheus metrics. Labels are configured names or fixed words, never what a client sent."""
 
 import asyncio
-from collections import Counter, defaultdict
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
 
 from api.gate import Refusals
 from api.routes import each_service
-from dispatcher.model.status import BackendState, NodeStatus, ServiceStatus
+from dispatcher.model.status import BackendState, NodeStatus, ServiceStatus, Traffic
 
 if TYPE_CHECKING:
     from dispatcher.daemon import Daemon
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SPECIAL = re.compile(r'[\\"\n]')
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 # By name, after `headroom_`: the labels and the help. A name that ends in _total is a counter.
 FAMILIES = {
@@ -59,40 +60,37 @@ class Metrics:
         return await asyncio.shield(self._scraping)
 
     async def _render(self) -> bytes:
-        samples = _Samples()
-        samples.extend(_of_node(self._daemon.node()))
-        for status, number in self._refusals.counts.items():
-            samples.extend([("api_refusals_total", (str(status.value),), number)])
+        page = _Page()
+        page.add(_of_node(self._daemon.node()))
+        counts = self._refusals.counts.items()
+        page.add(("api_refusals_total", (str(status.value),), n) for status, n in counts)
         async for service in each_service(self._daemon):
-            samples.extend(_of_service(service))
-        for each in self._daemon.traffic():
-            key = (each.service, each.backend)
-            samples.extend(
-                [
-                    ("backend_packets_total", key, each.packets),
-                    ("backend_bytes_total", key, each.bytes),
-                ]
-            )
-        return await asyncio.to_thread(generate_latest, samples)
+            page.add(_of_service(service))
+        page.add(_of_traffic(self._daemon.traffic()))
+        return page.text() + generate_latest(PROCESS_COLLECTOR)
 
 
-class _Samples(Collector):
+class _Page:
+    """Prometheus's text format. Its client library is slow, and large, over many backends."""
+
     def __init__(self) -> None:
-        self._by_family: dict[str, list[Sample]] = defaultdict(list)
+        self._families = {}
+        for name, (labels, meaning) in FAMILIES.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            head = f"# HELP headroom_{name} {meaning}\n# TYPE headroom_{name} {kind}\n"
+            pairs = ",".join(f'{label}="%s"' for label in labels.split())
+            series = f"headroom_{name}{{{pairs}}}" if pairs else f"headroom_{name}"
+            self._families[name] = (f"{series} %r\n", bytearray(head.encode()))
 
-    def extend(self, samples: Iterable[Sample]) -> None:
-        for sample in samples:
-            self._by_family[sample[0]].append(sample)
+    def add(self, samples: Iterable[Sample]) -> None:
+        for name, labels, number in samples:
+            form, lines = self._families[name]
+            if _SPECIAL.search("".join(labels)):
+                labels = tuple(label.translate(_ESCAPES) for label in labels)
+            lines += (form % (*labels, float(number))).encode()
 
-    def collect(self) -> Iterator[Metric]:
-        yield from PROCESS_COLLECTOR.collect()
-        for name, samples in self._by_family.items():
-            labels, meaning = FAMILIES[name]
-            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            family = kind(f"headroom_{name}", meaning, labels=labels.split())
-            for _, values, number in samples:
-                family.add_metric(values, number)
-            yield family
+    def text(self) -> bytes:
+        return b"".join(lines for _, lines in self._families.values())
 
 
 def _of_node(node: NodeStatus) -> Iterator[Sample]:
@@ -106,6 +104,12 @@ def _of_node(node: NodeStatus) -> Iterator[Sample]:
         yield "attached", (each.interface, each.mode), each.mode != "none"
     for reason, number in node.drops.items():
         yield "drops_total", (reason,), number
+
+
+def _of_traffic(totals: Iterable[Traffic]) -> Iterator[Sample]:
+    for each in totals:
+        yield "backend_packets_total", (each.service, each.backend), each.packets
+        yield "backend_bytes_total", (each.service, each.backend), each.bytes
 
 
 def _of_service(service: ServiceStatus) -> Iterator[Sample]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
 import ssl
 import struct
@@ -32,6 +33,7 @@ async def serve(daemon: "Daemon", listeners: Listeners) -> None:
     refusals = gate.Refusals()
     metrics, recent = Metrics(daemon, refusals), Recent()
     admin = admin_app(daemon, metrics, recent)
+    gc.freeze()  # All is imported by now; full collections need not walk it again.
     async with asyncio.TaskGroup() as group:
         group.create_task(recent.record(daemon))
         group.create_task(_serve(gate.Gate(admin, gate.root, refusals), listeners.admin))

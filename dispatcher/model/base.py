@@ -32,7 +32,7 @@ class NestedError(ValueError):
         self.path = path
 
 
-class Model(BaseModel):
+class Frozen(BaseModel):
     """Frozen, camelCase on the wire, and strict about unknown keys."""
 
     model_config = ConfigDict(
@@ -46,6 +46,10 @@ class Model(BaseModel):
         coerce_numbers_to_str=True,
         defer_build=True,
     )
+
+
+class Model(Frozen):
+    """What people write, as opposed to what the daemon reports."""
 
     @model_validator(mode="before")
     @classmethod

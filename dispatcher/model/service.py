@@ -124,24 +124,25 @@ class Service(Model):
     backends: Annotated[tuple[Backend, ...], Field(max_length=4096, fail_fast=True)] = ()
     policy: Policy = Policy()
 
-    @model_validator(mode="after")
-    def _vips_can_work(self) -> Self:
+    def model_post_init(self, context: object) -> None:
+        # Not validators: those would run again each time a Service is put inside another model.
+        self._check_vips()
+        self._check_ports()
+        self._check_backends()
+
+    def _check_vips(self) -> None:
         refuse_repeats(self.vips, "vips")
         for index, vip in enumerate(self.vips):
             _refuse_unroutable(vip, "vips", index)
-        return self
 
-    @model_validator(mode="after")
-    def _ports_are_apart(self) -> Self:
+    def _check_ports(self) -> None:
         ordered = sorted(enumerate(self.ports), key=lambda each: (each[1].protocol, each[1].port))
         for (one, low), (other, high) in pairwise(ordered):
             if low.protocol is high.protocol and high.port <= low.last:
                 message = f"{high.protocol} port {high.port} is listed twice"
                 raise NestedError(message, "ports", max(one, other))
-        return self
 
-    @model_validator(mode="after")
-    def _backends_can_work(self) -> Self:
+    def _check_backends(self) -> None:
         refuse_repeats((backend.name for backend in self.backends), "backends", "name")
         vips, families = set(self.vips), {vip.version for vip in self.vips}
         named = [(p, p.target_port) for p in self.ports if isinstance(p.target_port, str)]
@@ -158,7 +159,6 @@ class Service(Model):
                 raise NestedError(f"expected an IPv{min(families)} address, like the VIP", *path)
             for port, name in named:
                 port.check_target(backend.ports.get(name, 1), "backends", index, "ports", name)
-        return self
 
 
 class Override(Model):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from api.metrics import _Page
 from api.routes import MAX_BODY
 from dispatcher.lab import VIP, wait_for
 from tests.api.rig import LISTEN, TOKENS
@@ -106,6 +107,15 @@ def test_metrics_count_real_traffic_and_pass_promtool(rig, daemon):
     assert values["headroom_ready", None] == 1
     assert values["headroom_backend_sessions", backend] >= 1
     assert values["headroom_backend_bytes_total", backend] >= 100_000
+
+
+def test_a_label_stays_text(lab):
+    page = _Page()
+    page.add([("attached", ('a"\\\n%s', "xdp"), True)])
+    lab.run("promtool check metrics", input=page.text().decode())
+    families = text_string_to_metric_families(page.text().decode())
+    (sample,) = [sample for family in families for sample in family.samples]
+    assert (sample.labels["interface"], sample.value) == ('a"\\\n%s', 1)
 
 
 def test_schemathesis_finds_no_server_error(rig, daemon, tmp_path):
