@@ -6,12 +6,14 @@ import gc
 import socket
 import ssl
 import struct
+from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
 
 from api import gate
 from api.app import admin_app, metrics_app
@@ -24,7 +26,10 @@ if TYPE_CHECKING:
 
 MAX_CONNECTIONS = 256
 """On each listener, so that callers cannot take the descriptors that health checks need."""
-_REQUEST_SECONDS = 30
+MAX_HANDSHAKES = 64
+"""asyncio gives each a buffer of 256 KiB."""
+_PATIENCE = 30
+_GRACE = 2
 _NO_LOGIN = 2**32 - 1
 
 
@@ -46,29 +51,44 @@ async def serve(daemon: "Daemon", listeners: Listeners) -> None:
 
 
 async def _serve(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+    """`uvicorn.Server` would take over the signals, poll, and let TLS handshakes pile up."""
     config = uvicorn.Config(
         app,
         http=_Connection,
         ws="none",
-        lifespan="off",
         log_config=None,
         log_level="error",  # It warns of each malformed request, which would let anyone fill a log.
         access_log=False,
         proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=_REQUEST_SECONDS,
-        timeout_graceful_shutdown=2,
-        ssl_context_factory=(lambda *_: tls) if tls else None,
+        timeout_keep_alive=_PATIENCE,
     )
-    config.load()
-    # Not `Server.serve`, which takes over the signals and wakes ten times a second.
-    server = uvicorn.Server(config)
-    server.lifespan = config.lifespan_class(config)
-    await server.startup([listener])
+    loop, state = asyncio.get_running_loop(), ServerState()
+    handshakes: deque[asyncio.Task[None]] = deque()
+
+    async def greet(peer: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            await loop.connect_accepted_socket(
+                lambda: _Connection(config, state, {}), peer, ssl=tls
+            )
+
+    listener.setblocking(False)
     try:
-        await asyncio.Event().wait()
+        while True:
+            try:
+                peer, _ = await loop.sock_accept(listener)
+            except OSError:  # Out of descriptors, or the caller has gone already.
+                await asyncio.sleep(0.1)
+                continue
+            handshakes = deque(task for task in handshakes if not task.done())
+            handshakes.append(asyncio.create_task(greet(peer)))
+            if len(handshakes) > MAX_HANDSHAKES:
+                handshakes.popleft().cancel()
+            await asyncio.sleep(0)
     finally:
-        await server.shutdown()
+        if state.tasks:
+            await asyncio.wait(state.tasks, timeout=_GRACE)
+        for connection in list(state.connections):
+            connection.transport.abort()
 
 
 class _Connection(H11Protocol):
@@ -79,7 +99,9 @@ class _Connection(H11Protocol):
         peer = transport.get_extra_info("socket")
         if peer.family == socket.AF_UNIX:
             self.client = (_holder(peer), 0)
-        self._patience = self.loop.call_later(_REQUEST_SECONDS, self._close_if_idle)
+        else:  # A reply is two writes, and the second would wait 40 ms for a delayed ACK.
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._patience = self.loop.call_later(_PATIENCE, transport.abort)
         if len(self.connections) > MAX_CONNECTIONS:
             self._make_way()
 
@@ -89,24 +111,13 @@ class _Connection(H11Protocol):
 
     def on_response_complete(self) -> None:
         self._patience.cancel()
-        self._patience = self.loop.call_later(_REQUEST_SECONDS, self._close_if_idle)
+        self._patience = self.loop.call_later(_PATIENCE, self.transport.abort)
         super().on_response_complete()
-
-    @property
-    def _is_idle(self) -> bool:
-        """No whole request is being answered."""
-        return self.cycle is None or self.cycle.response_complete or self.cycle.more_body
-
-    def _close_if_idle(self) -> None:
-        if self._is_idle:
-            self.transport.abort()
 
     def _make_way(self) -> None:
         """Close the connection that has idled longest, so silent ones cannot lock callers out."""
-        idle = (
-            each for each in self.connections if isinstance(each, _Connection) and each._is_idle
-        )
-        oldest = min(idle, key=lambda each: each._patience.when())
+        ours = (each for each in self.connections if isinstance(each, _Connection))
+        oldest = min(ours, key=lambda each: each._patience.when())
         self.connections.discard(oldest)
         oldest.transport.abort()
 

@@ -10,6 +10,7 @@ from typer.core import TyperGroup, TyperOption
 from api.cli import check, controller, demo, drain, flows, run, scaler, simulate, status
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
+from dispatcher.model.text import printable
 
 # Plain help: importing Rich to draw boxes would double the time that it takes.
 app = typer.Typer(rich_markup_mode=None, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -72,4 +73,4 @@ def main() -> None:
     try:
         group(prog_name="headroom", help_option_names=["-h", "--help"])
     except HeadroomError as error:
-        sys.exit(f"headroom: {error}")
+        sys.exit(f"headroom: {printable(str(error))}")

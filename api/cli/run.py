@@ -1,5 +1,7 @@
 """`run` and `detach`: putting Headroom on a node, and taking it off."""
 
+import signal
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -70,6 +72,9 @@ def run(
 
     Stopping it leaves traffic flowing; `headroom detach` ends that.
     """
+    # The imports take a moment, and the event loop's own handler comes after them.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
     import asyncio
 
     from api import listeners, logs, process

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from api.gate import BURST
-from api.server import MAX_CONNECTIONS
+from api.server import MAX_CONNECTIONS, MAX_HANDSHAKES
 from dispatcher.lab import Dispatcher, Site, wait_for
 from tests.api.rig import LISTEN, TOKENS, client, write_tokens
 
@@ -128,6 +128,11 @@ def test_tls_from_another_host_and_a_json_log_of_who_changed_what(lab):
         options=f"--listen :9180 --tokens {tokens} --tls-cert {cert} --tls-key {key}",
         env={"HEADROOM_LOG_FORMAT": "json"},
     ).start()
+    silent = [site.client.socket() for _ in range(MAX_HANDSHAKES + 20)]
+    for each in silent:
+        each.settimeout(20)
+        each.connect((site.node.address, 9180))
+    assert silent[0].recv(1) == b""
     remote = client(
         site.client, f"https://{site.node.address}:9180", TOKENS["admin"], authority=cert
     )
