@@ -104,6 +104,7 @@ class Addresses:
         for pool in node_pools:
             try:
                 asked = replace(request, addresses=requested_addresses(service.raw))
+                self._check_replaceable(service, asked)
                 grants[pool] = self.allocator.assign(asked, pool)
             except (InvalidError, ConflictError, NoRoomError) as error:
                 grants[pool] = self.allocator.keep(request, pool)
@@ -114,6 +115,18 @@ class Addresses:
         elif not node_pools:
             complaints.append(_complaint("NoAddress", "no AddressPool serves the cluster's nodes"))
         return grants, [*complaints, *_unservable(balancer)]
+
+    def _check_replaceable(self, service: Service, request: Request) -> None:
+        """Clients know the address that another balancer gave, and its AddressPool may be next."""
+        status = service.raw["status"]
+        if request.addresses or request.address_pool or objects.granted_addresses(status):
+            return
+        shown = () if service.has_pool_services else ingress_addresses(status)
+        if shown and not any(a in each for a in shown for each in self.allocator.ranges):
+            raise NoRoomError(
+                f"it has {_listed(shown)} from another balancer: add that to an AddressPool,"
+                " or ask for another address"
+            )
 
     async def _record(self, service: Service, grants: Grants, complaints: list[Finding]) -> None:
         everywhere = list(dict.fromkeys(each for found in grants.values() for each in found))

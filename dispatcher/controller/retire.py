@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+from http import HTTPStatus
 
-from dispatcher.sources.kubernetes.client import JSON_PATCH, Api, Json, Resource
+from dispatcher.model.errors import NotFoundError
+from dispatcher.sources.kubernetes.client import JSON_PATCH, Api, ApiError, Json, Resource
 
 _DAEMON_SETS = Resource("apps/v1", "daemonsets")
 _CONTAINER = "/spec/template/spec/containers/0"
@@ -29,7 +31,15 @@ async def retire(api: Api, namespace: str, name: str, *, timeout: float) -> int:
     """Have the DaemonSet run `headroom detach` instead. Returns how many nodes did not."""
     path = _DAEMON_SETS.path(namespace, name)
     steps = [{"op": "add", "path": where, "value": value} for where, value in _CHANGES.items()]
-    daemon_set = await api.patch(path, steps, JSON_PATCH)
+    try:
+        daemon_set = await api.patch(path, steps, JSON_PATCH)
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        raise NotFoundError(
+            f"the DaemonSet {name} is gone, so no node was cleaned. Restore it with `helm upgrade`,"
+            " or uninstall with --no-hooks"
+        ) from None
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout):
             while _unfinished(daemon_set):

@@ -105,7 +105,8 @@ class Link:
     """A TCP relay from a loopback port to the API server, which can fail as a WAN does."""
 
     def __init__(self, server, host, token):
-        self._listener = host.socket() if host else server.lab.enter_context(socket.socket())
+        lab = host.lab if host else server.lab
+        self._listener = host.socket() if host else lab.enter_context(socket.socket())
         self._listener.bind(("127.0.0.1", 0))
         port = self._listener.getsockname()[1]
         self.url = f"https://127.0.0.1:{port}"
@@ -125,7 +126,7 @@ class Link:
         with server.host.enter():
             thread.start()
         for step in (self._loop.close, thread.join, self._close):
-            server.lab.callback(step)
+            lab.callback(step)
 
     def cut(self):
         """Reset connections, old and new."""

@@ -154,8 +154,9 @@ def test_moving_all_services_from_metallb_keeps_their_addresses(world):
             **classless,
         ),
     ]
+    world.address_pool("spare", "198.51.100.11-198.51.100.19")
     world.control(lb_class=None)
-    world.verdict(paths[1], "NoAddress")
+    assert "from another balancer" in world.verdict(paths[1], "NoAddress")
     assert world.addresses(paths[1]) == ["192.0.2.10"]
     world.address_pool("production", LAN)
     for path in paths:

@@ -1,16 +1,13 @@
 """Where a local pod's load is read."""
 
-from concurrent.futures import ThreadPoolExecutor
-
-import grpc
 import pytest
 
 from dispatcher.sources.kubernetes.cgroups import PodCgroups
+from tests.kubernetes.devices import GPU, field, serve
 from tests.kubernetes.world import VIP, endpoint
 
 UID = "0b3c1f2e-5a6d-4e7f-8a9b-0c1d2e3f4a5b"
 UNIT = UID.replace("-", "_")
-GPU = "GPU-5a0f3c1e-1111-2222-3333-444455556666"
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -61,13 +58,6 @@ def test_only_a_local_pod_of_the_services_namespace_is_measured(world):
     }
 
 
-def field(number, *parts):
-    """A length-delimited protobuf field, written by hand so as not to share the schema."""
-    body = b"".join(each.encode() if isinstance(each, str) else each for each in parts)
-    size = [len(body)] if len(body) < 128 else [len(body) & 127 | 128, len(body) >> 7]
-    return bytes([number << 3 | 2, *size]) + body
-
-
 def test_gpus_come_from_the_kubelet_once_it_answers(world):
     cgroup = start_pod(world, "a", limits={"nvidia.com/gpu": "1"})
     world.service("web", vips=[VIP])
@@ -79,11 +69,7 @@ def test_gpus_come_from_the_kubelet_once_it_answers(world):
     devices = [("nvidia.com/gpu", f"{GPU}::2"), ("example.com/nic", "0000:3b:00.1")]
     container = (field(2, field(1, kind), field(2, name)) for kind, name in devices)
     reply = field(1, field(1, "a"), field(2, world.namespace), field(3, *container))
-    methods = {"List": grpc.unary_unary_rpc_method_handler(lambda request, context: reply)}
-    handler = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
-    kubelet = grpc.server(ThreadPoolExecutor(1), [handler])
-    kubelet.add_insecure_port(f"unix:{source.options.kubelet_socket}")
-    kubelet.start()
+    kubelet = serve(source.options.kubelet_socket, "v1.PodResourcesLister", List=reply)
     world.callback(kubelet.stop, None)
     desired = source.until(lambda d: not d.problems)
     assert desired.services[world.key("web")].backends[0].load.gpu == (f"{GPU}::2",)
