@@ -2,11 +2,12 @@
 
 import asyncio
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from prometheus_client import PROCESS_COLLECTOR, generate_latest
+import psutil
 
 from api.gate import Refusals
 from api.routes import each_service
@@ -19,7 +20,8 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SPECIAL = re.compile(r'[\\"\n]')
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
-# By name, after `headroom_`: the labels and the help. A name that ends in _total is a counter.
+# The labels and the help, by name. A name that ends in _total is a counter, and each but the
+# customary `process_` ones gets the prefix `headroom_`.
 FAMILIES = {
     "build_info": ("node version", "The node's name and the release that it runs."),
     "ready": ("", "1 while the configured Services are forwarding."),
@@ -41,6 +43,10 @@ FAMILIES = {
     "backend_load_problems": ("service backend", "Load sources that are failing, where any are."),
     "backend_packets_total": ("service backend", "Packets, both ways together."),
     "backend_bytes_total": ("service backend", "Bytes, both ways together."),
+    "process_cpu_seconds_total": ("", "The daemon's CPU time."),
+    "process_resident_memory_bytes": ("", "The daemon's memory."),
+    "process_open_fds": ("", "The daemon's open descriptors."),
+    "process_start_time_seconds": ("", "When the daemon started, since the epoch."),
 }
 
 Sample = tuple[str, tuple[str, ...], float]
@@ -67,7 +73,8 @@ class Metrics:
         async for service in each_service(self._daemon):
             page.add(_of_service(service))
         page.add(_of_traffic(self._daemon.traffic()))
-        return page.text() + generate_latest(PROCESS_COLLECTOR)
+        page.add(_of_process())
+        return page.text()
 
 
 class _Page:
@@ -77,9 +84,10 @@ class _Page:
         self._families = {}
         for name, (labels, meaning) in FAMILIES.items():
             kind = "counter" if name.endswith("_total") else "gauge"
-            head = f"# HELP headroom_{name} {meaning}\n# TYPE headroom_{name} {kind}\n"
+            full = name if name.startswith("process_") else f"headroom_{name}"
+            head = f"# HELP {full} {meaning}\n# TYPE {full} {kind}\n"
             pairs = ",".join(f'{label}="%s"' for label in labels.split())
-            series = f"headroom_{name}{{{pairs}}}" if pairs else f"headroom_{name}"
+            series = f"{full}{{{pairs}}}" if pairs else full
             self._families[name] = (f"{series} %r\n", bytearray(head.encode()))
 
     def add(self, samples: Iterable[Sample]) -> None:
@@ -104,6 +112,14 @@ def _of_node(node: NodeStatus) -> Iterator[Sample]:
         yield "attached", (each.interface, each.mode), each.mode != "none"
     for reason, number in node.drops.items():
         yield "drops_total", (reason,), number
+
+
+def _of_process() -> Iterator[Sample]:
+    process = psutil.Process()
+    yield "process_cpu_seconds_total", (), time.process_time()
+    yield "process_resident_memory_bytes", (), process.memory_info().rss
+    yield "process_open_fds", (), process.num_fds()
+    yield "process_start_time_seconds", (), process.create_time()
 
 
 def _of_traffic(totals: Iterable[Traffic]) -> Iterator[Sample]:

@@ -20,6 +20,10 @@ class ServiceBody(Service):
     name: Name = ""
     """By default, the name in the path."""
 
+    def model_post_init(self, context: object) -> None:
+        super().model_post_init(context)
+        self.check_port_names()
+
 
 @router.get("", response_model=list[ServiceStatus])
 async def list_services(request: Request, spec: bool = True) -> Response:

@@ -148,7 +148,11 @@ def _is_number_or_name(port: int | str) -> int | str:
     return port
 
 
-Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, le=7 * 86400)]
+Duration = Annotated[
+    float,
+    BeforeValidator(parse_duration, json_schema_input_type=float | str),
+    Field(ge=0, le=7 * 86400),
+]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=253)]
 PortNumber = Annotated[int, Field(ge=1, le=65535)]

@@ -46,6 +46,7 @@ class Config(NodeSettings):
         refuse_repeats((service.name for service in self.services), "services", "name")
         claims = Claims()
         for index, service in enumerate(self.services):
+            service.check_port_names("services", index)
             try:
                 claims.add(service)
             except HeadroomError as error:

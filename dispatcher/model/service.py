@@ -130,6 +130,13 @@ class Service(Model):
         self._check_ports()
         self._check_backends()
 
+    def check_port_names(self, *path: str | int) -> None:
+        """In what a person wrote, a name that no backend has is a slip. In a cluster it is not."""
+        for index, port in enumerate(self.ports):
+            if self.backends and not any(backend.port_for(port) for backend in self.backends):
+                message = f"no backend has a port named {port.target_port} in its `ports`"
+                raise NestedError(message, *path, "ports", index, "targetPort")
+
     def _check_vips(self) -> None:
         refuse_repeats(self.vips, "vips")
         for index, vip in enumerate(self.vips):

@@ -5,6 +5,7 @@ Every scalar stays text until the model says what it is. YAML's own guesses are 
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -90,9 +91,11 @@ class Document:
         return line + 1, tuple(spelled)
 
 
-def open_document(path: Path) -> BinaryIO:
+@contextmanager
+def open_document(path: Path) -> Iterator[BinaryIO]:
     try:
-        return path.open("rb")
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise InvalidError(printable(f"{path}: {error.strerror}")) from None
 

@@ -37,7 +37,8 @@ class FileSource:
 
     async def follow(self, publish: Callable[[Desired], None]) -> None:
         seen = stamp(self._path)
-        good = await asyncio.to_thread(self.read)
+        document = await self._once_closed(_SLOW_WRITER) or Document.read(self._path)
+        good = await asyncio.to_thread(self._interpret, document)
         publish(good)
 
         def report(problem: str) -> None:
@@ -49,7 +50,9 @@ class FileSource:
                 continue
             try:
                 seen = await self._settled()
-                document = await self._once_closed(report)
+                if not (document := await self._once_closed(_SLOW_WRITER)):
+                    report(f"{self._path}: waiting for the program that is writing it to close it")
+                    document = await self._once_closed(_STUCK_WRITER) or Document.read(self._path)
                 if stamp(self._path) == seen:
                     good = await asyncio.to_thread(self._interpret, document)
                     publish(good)
@@ -64,19 +67,16 @@ class FileSource:
             if stamp(self._path) == before:
                 return before
 
-    async def _once_closed(self, report: Callable[[str], None]) -> Document:
+    async def _once_closed(self, patience: float) -> Document | None:
         """Half a file is often valid YAML, with Services missing: wait for its writer to finish."""
-        began, reported = time.monotonic(), False
-        while True:
-            waited = time.monotonic() - began
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
             with open_document(self._path) as file:
-                if not _has_writer(file) or waited > _STUCK_WRITER:
+                if not _has_writer(file):
                     content = await asyncio.to_thread(file.read, MAX_BYTES + 1)
                     return Document(str(self._path), content)
-            if waited > _SLOW_WRITER and not reported:
-                report(f"{self._path}: waiting for the program that is writing it to close it")
-                reported = True
             await asyncio.sleep(_POLL)
+        return None
 
     def _interpret(self, document: Document) -> Desired:
         data = document.parse()

@@ -94,6 +94,7 @@ FAULTS = [
     ("[192.0.2.10]", "[192.0.2.10, 192.0.2.10]", "vips[1]: 192.0.2.10 is listed twice"),
     ("    vips: [192.0.2.11]\n", "", "16: services[1].vips: this key is required"),
     ("8080", "70000", "6: services[0].ports[0].targetPort: expected a port from 1 to 65535"),
+    ("8080", "http", "6: services[0].ports[0].targetPort: no backend has a port named http"),
     ("port: 80,", "port: 80, endPort: 79,", "endPort: expected 80 or more, not 79"),
     ("port: 80,", "port: 80, endPort: 60000,", "targetPort: the range would end at port 68000"),
     ("8080}", "8080}\n      - {port: 1, endPort: 99}", "7: services[0].ports[1]: TCP port 80 is"),
