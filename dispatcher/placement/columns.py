@@ -19,6 +19,7 @@ GAUGES = int(Gauge.TARGET)
 GAUGE_NAMES = [Gauge(index).label for index in range(GAUGES)]
 OWN = slice(Gauge.NODE_CPU)
 NODE = slice(Gauge.NODE_CPU, GAUGES)
+IS_NODE = np.arange(GAUGES)[:, None] >= Gauge.NODE_CPU
 IS_MEMORY = np.array([["MEMORY" in Gauge(index).name] for index in range(GAUGES)])
 
 

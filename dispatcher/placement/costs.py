@@ -10,6 +10,7 @@ import numpy as np
 from dispatcher.model.load import Loads
 from dispatcher.model.plan import Counts
 from dispatcher.placement.columns import GAUGES, IS_MEMORY, Columns, Floats, Ints, column
+from dispatcher.placement.experience import PRIOR, Experience
 from dispatcher.placement.fleet import Fleet
 from dispatcher.placement.history import SLOT
 from dispatcher.placement.readings import Readings
@@ -18,20 +19,11 @@ from dispatcher.placement.sharing import Sharing
 _GUESS = np.where(IS_MEMORY, 0.01, 0.05).astype(np.float32)
 _MEMORY = 300
 """Evidence fades over this many starts and ends."""
-_PRIOR = 4
-"""A Service's experience counts for this many sessions on each of its backends."""
 _SATURATED = 0.98
 _OUTLIER = 4
 """A change of more than this many sessions' cost is likely a neighbour's."""
 _MEAN_OVER = 600.0
 _SLACK = np.float32(0.1)
-
-
-class Experience(Columns):
-    """By Service: what a session costs on a backend of its mean size. Outlives the backends."""
-
-    cost = column(0, GAUGES)
-    evidence = column(0, GAUGES)
 
 
 class Costs(Columns):
@@ -100,7 +92,7 @@ class Costs(Columns):
         before, cost = self.usage.take(cells), self.cost.take(cells)
         measured, evidence = self.measured.take(cells), self.evidence.take(cells)
         slope = (usage - before) / sessions
-        novice = evidence < _PRIOR
+        novice = evidence < PRIOR
         # A gauge that is stuck at its top can show that sessions cost more, but never less.
         weight = weight * ((np.maximum(usage, before) < _SATURATED) | (novice & (slope > cost)))
         utmost = np.where(novice, 1, _OUTLIER * cost + 0.02)
@@ -114,34 +106,31 @@ class Costs(Columns):
         self.scatter.put(cells, (1 - gain) * scatter)
 
     def estimate(
-        self, fleet: Fleet, experience: Experience, loads: Loads, readings: Readings, brief: Floats
+        self, fleet: Fleet, experience: Experience, loads: Loads, sharing: Sharing, brief: Floats
     ) -> None:
         """Weigh each backend's own evidence against its Service's, and that against a guess."""
-        size = self._sizes(fleet, loads)
-        for gauge in np.flatnonzero(self.evidence.any(axis=1)):
-            # Capped, so that the busiest backend does not speak for all.
-            say = np.minimum(self.evidence[gauge], _PRIOR)
-            evidence = fleet.total(say)
-            total = fleet.total(say * self.measured[gauge] * size[gauge])
-            inherited = np.maximum(np.minimum(experience.evidence[gauge], _PRIOR) - evidence, 0)
-            total += inherited * experience.cost[gauge]
-            np.divide(total, evidence + inherited, out=experience.cost[gauge], where=evidence > 0)
-            experience.evidence[gauge] = evidence + inherited
+        size = experience.sizes(fleet, loads)
+        # Capped, so that the busiest backend does not speak for all.
+        experience.absorb(fleet, self.measured * size, np.minimum(self.evidence, PRIOR))
 
-        pooled = np.minimum(experience.evidence, _PRIOR).take(fleet.service, axis=1)
+        pooled = np.minimum(experience.evidence, PRIOR).take(fleet.service, axis=1)
         stated = fleet.stated_cost >= 0
         learned = pooled >= 1
         # Sessions that come and go within moments are not the heavy kind that the guess fears.
         guess = np.where(stated, fleet.stated_cost, _GUESS / (size * (1 + brief)))
         prior = np.where(learned, experience.cost.take(fleet.service, axis=1) / size, guess)
-        say = np.maximum(pooled, 1) / (1 + self.evidence / (2 * _PRIOR))
+        # Sessions that all cost the same soon need no second opinion.
+        unsure = np.minimum(
+            2 * self.scatter / (self.measured**2 + 1e-9) + 2 / (1 + self.evidence), 1
+        )
+        say = np.maximum(pooled, 1) * unsure / (1 + self.evidence / (2 * PRIOR))
         cost = (self.measured * self.evidence + prior * say) / (self.evidence + say)
         # Err high, and let the ceiling correct that: it is exact where nothing else is running.
         variance = self.scatter + (self.measured - cost) ** 2 * (self.evidence > 0)
         cost += 2 * np.sqrt(variance / (self.evidence + say))
         most = (self.usage_seconds + _SLACK) / (self.session_seconds + _SLACK)
         np.copyto(most, 1, where=stated & ~learned)
-        self.cost = np.maximum(np.minimum(cost, np.minimum(most, 1)), 0)
+        self.cost = sharing.siblings.mean(np.maximum(np.minimum(cost, np.minimum(most, 1)), 0))
         self.known = learned | stated
 
         if fleet.waits.any():
@@ -151,13 +140,3 @@ class Costs(Columns):
             feared = np.maximum(self.cost, self.measured) * (1 + 3 / trials)
             self.bound = np.where(trusted, self.cost, feared)
             self.batch = np.where(trusted, np.inf, 2 * trials**2)
-
-    @staticmethod
-    def _sizes(fleet: Fleet, loads: Loads) -> Floats:
-        """Each cell's size against its Service's mean; its weight where nothing says."""
-        sizes = np.tile(fleet.weight, (GAUGES, 1))
-        stated = loads.size[:, :GAUGES].T > 0
-        for gauge in np.flatnonzero(stated.any(axis=1)):
-            size = np.fmax(loads.size[:, gauge], 0)
-            np.divide(size, fleet.mean(size, stated[gauge]), out=sizes[gauge], where=stated[gauge])
-        return sizes

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dispatcher.model.load import Gauge, Loads
 from dispatcher.model.plan import UNLIMITED
-from dispatcher.placement.columns import IS_MEMORY, NODE, OWN, Flags, Floats
+from dispatcher.placement.columns import IS_MEMORY, IS_NODE, NODE, Flags, Floats
 from dispatcher.placement.costs import Costs
 from dispatcher.placement.fleet import Fleet
 from dispatcher.placement.readings import Readings
@@ -23,7 +23,7 @@ _NOMINAL_COST = np.where(IS_MEMORY, 0.0005, 0.003).astype(np.float32)
 
 @dataclass(frozen=True, slots=True)
 class Pressure:
-    """The scarcest of several resources, by row."""
+    """The scarcest of a backend's own resources, by row."""
 
     fill: Floats
     """0 when idle and 1 at the limit, counting debits."""
@@ -32,6 +32,10 @@ class Pressure:
     seen: Flags
     binding: Flags
     """By cell: which resource it is."""
+    sharers: Floats
+    """How many usable backends of the Service take turns on it."""
+    weight: Floats
+    """Their mean."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +48,8 @@ class Headroom:
     """A reading is past its limit."""
     off_target: Flags
     own: Pressure
-    node: Pressure
+    node_fill: Floats
+    node_seen: Flags
 
     @property
     def strained(self) -> Flags:
@@ -89,14 +94,32 @@ def measure(
     # An idle backend shows no frames, and must not be shut out for that.
     off_target = ((metric < fleet.at_least) | (metric > fleet.at_most)) & (held > 0)
     takers = counted & usable & ~over & ~off_target
+    sharers = sharing.siblings.total(takers.astype(np.float32))
+    weights = sharing.siblings.total(takers * fleet.weight)
+
+    # A node stands in for a backend that has no readings, if the Service has no other there.
+    is_own = counted & ~IS_NODE
+    is_own |= counted & (sharers <= 1) & ~np.logical_or.reduce(is_own)
     spare, cost = left / fleet.limit, costs.cost / fleet.limit
+    own_fill, own_cost, binding = _scarcest(spare, cost, is_own, slice(None))
+    own_sharers, own_weights = (sharers * binding).max(0), (weights * binding).max(0)
     return Headroom(
         fits=np.where(binds, fits + _ROUNDING, np.inf),
-        sharers=np.maximum(sharing.siblings.total(takers.astype(np.float32)), 1),
+        sharers=np.maximum(sharers, 1),
         over=over,
         off_target=off_target,
-        own=_scarcest(spare, cost, counted, OWN),
-        node=_scarcest(spare, cost, counted, NODE),
+        own=Pressure(
+            fill=own_fill,
+            cost=own_cost,
+            seen=np.logical_or.reduce(is_own),
+            binding=binding,
+            sharers=np.maximum(own_sharers, 1),
+            weight=np.where(
+                own_sharers > 1, own_weights / np.maximum(own_sharers, 1), fleet.weight
+            ),
+        ),
+        node_fill=_scarcest(spare, cost, counted, NODE)[0],
+        node_seen=np.logical_or.reduce(counted[NODE]),
     )
 
 
@@ -114,8 +137,13 @@ def _surely_fits(left: Floats, unshown: Floats, costs: Costs, sharing: Sharing) 
     return fits
 
 
-def _scarcest(spare: Floats, cost: Floats, counted: Flags, gauges: slice) -> Pressure:
-    """Compare resources by the sessions that they hold, in units of the costliest."""
+def _scarcest(
+    spare: Floats, cost: Floats, counted: Flags, gauges: slice
+) -> tuple[Floats, Floats, Flags]:
+    """Compare resources by the sessions that they hold, in units of the costliest.
+
+    Returns the fill, the cost and the binding cell of each row.
+    """
     spare, counted = spare[gauges], counted[gauges]
     cost = cost[gauges] * counted
     padded = cost + _NOMINAL_COST[gauges]
@@ -123,9 +151,4 @@ def _scarcest(spare: Floats, cost: Floats, counted: Flags, gauges: slice) -> Pre
     worth = np.maximum(spare * np.minimum(dearest / padded, 10), spare)
     np.copyto(worth, np.inf, where=~counted)
     least = worth.min(0)
-    return Pressure(
-        fill=np.maximum(1 - least, 0),
-        cost=cost.max(0),
-        seen=least < np.inf,
-        binding=counted & (worth == least),
-    )
+    return np.maximum(1 - least, 0), cost.max(0), counted & (worth == least)

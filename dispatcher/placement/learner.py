@@ -4,8 +4,9 @@ import numpy as np
 
 from dispatcher.model.load import Loads
 from dispatcher.model.plan import Counts
-from dispatcher.placement.columns import Floats, Ints
-from dispatcher.placement.costs import Costs, Experience
+from dispatcher.placement.columns import GAUGE_NAMES, Floats, Ints
+from dispatcher.placement.costs import Costs
+from dispatcher.placement.experience import Experience
 from dispatcher.placement.fleet import Fleet, Watched
 from dispatcher.placement.history import History
 from dispatcher.placement.lags import Lags
@@ -41,6 +42,7 @@ class Learner:
         self.lags.reset([number])
         self.lags.start[number], self.lags.end[number] = memory.start_lag, memory.end_lag
         self.lags.settled[number] = memory.settled_lag
+        experience.unit[:, number] = [memory.units.get(gauge, 0) for gauge in GAUGE_NAMES]
         memory.typical.recall({name: number}, experience.cost, experience.evidence)
 
     def begin_rows(self, rows: dict[str, int], memory: ServiceMemory, counts: Counts) -> None:
@@ -52,6 +54,7 @@ class Learner:
         rows, number, roster = watched.rows, watched.number, watched.roster
         costs, experience = self.costs, self._experience
         names = [member.backend.name for member in roster.members]
+        units = zip(GAUGE_NAMES, experience.unit[:, number].tolist(), strict=True)
         return ServiceMemory.model_construct(
             start_lag=round(float(self.lags.start[number]), 2),
             end_lag=round(float(self.lags.end[number]), 2),
@@ -61,6 +64,7 @@ class Learner:
                 experience.cost[:, [number]],
                 experience.evidence[:, [number]],
             ),
+            units={gauge: unit for gauge, unit in units if unit},
             backends=Lessons.of(names, costs.measured[:, rows], costs.evidence[:, rows]),
         )
 
@@ -84,5 +88,5 @@ class Learner:
                 readings, counts, sharing, readings.doubt(counts, history, settled), settled
             )
         if new_slot or self._estimate_due:
-            self.costs.estimate(fleet, self._experience, loads, readings, self.brief)
+            self.costs.estimate(fleet, self._experience, loads, sharing, self.brief)
             self._estimate_due = False

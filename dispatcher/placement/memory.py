@@ -59,6 +59,8 @@ class ServiceMemory(Model):
     settled_lag: _Lag = MAX_LAG
     typical: Lessons = Lessons()
     """Under the Service's own name: what seeds a backend that has no lessons yet."""
+    units: dict[str, Annotated[float, Field(ge=1e-6, le=1e18)]] = {}
+    """By gauge: the size of the backend that `typical` describes."""
     backends: Lessons = Lessons()
 
 

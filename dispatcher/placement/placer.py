@@ -21,9 +21,9 @@ from dispatcher.placement.rebalance import Rebalancer
 from dispatcher.placement.sharing import Sharing
 from dispatcher.placement.tables import Tables
 
-_MERIT_SCALE = 1024
+_MERIT_SCALE = 256
 """Spreads a strain over the range and precision that the kernel keeps."""
-_DOWN_PENALTY = 100
+_DOWN_PENALTY = 1000
 """Keeps a last resort of one group behind the full but healthy backends of another."""
 _UNCLAIMED_FOR = 3600
 """Seconds for which what was learned of a Service waits for it to be configured again."""
@@ -78,7 +78,7 @@ class Placer:
         places = sharing.siblings.places(
             np.where(usable & ~headroom.strained, ranking.strain, np.inf)
         )
-        turn = np.minimum((places[OWN] * headroom.own.binding).max(0), ranking.sharers - 1)
+        turn = np.minimum((places * headroom.own.binding).max(0), ranking.sharers - 1)
         strain = ranking.strain + turn * ranking.step + _DOWN_PENALTY * ~up
         step = np.minimum((ranking.step * ranking.sharers).astype(float) * _MERIT_SCALE, 2**15 - 1)
 

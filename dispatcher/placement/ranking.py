@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dispatcher.placement.columns import OWN, Columns, Flags, Floats, column
+from dispatcher.placement.columns import Columns, Flags, Floats, column
 from dispatcher.placement.fleet import Fleet
 from dispatcher.placement.headroom import Headroom
 
@@ -14,6 +14,7 @@ _OVERLOAD = 1.12
 _SIZE_POWER = 0.7
 """The same slack is safer on a larger backend: by the square root of its size against the swings
 of many sessions, and in proportion against one heavy one."""
+_TYPICAL_COST = 0.07
 _SLIGHT_COST = 0.01
 """Costs well below this differ mostly by noise."""
 _LEAST_FILL = 0.3
@@ -23,12 +24,14 @@ _TIE_BREAK = 0.005
 _NODE_SAY = 0.75
 """When a node is the scarcer, the rest still tells its backends apart."""
 _SILENCE_PENALTY = 0.1
+_UNKNOWN_STRAIN = -0.4
+"""Where a node knows no load at all, its peers take its backends for fairly busy."""
 
 
 @dataclass(frozen=True, slots=True)
 class Ranking:
     strain: Floats
-    """How near the backend is to overload. The least wins."""
+    """How near the backend is to overload. The least wins, also between nodes."""
     step: Floats
     """What each session on its device adds."""
     sharers: Floats
@@ -44,46 +47,59 @@ def rank(
     own, weight = headroom.own, fleet.weight
     peer_cost = fleet.mean(own.cost, own.seen & usable)
     cost = np.where(own.seen, own.cost, peer_cost / weight)
-    fill, node_fill = _fills(fleet, headroom, held / weight, peer_cost, usable, silent)
+    fill = _fill(fleet, headroom, held / weight, peer_cost, usable, silent)
 
     # A weight that only restates a backend's measured size must not count twice.
-    unexplained = weight * (cost + 1e-3) / (peer_cost + 1e-3)
-    favour = np.clip(unexplained, np.minimum(weight, 1), np.maximum(weight, 1))
-    worth = ((peer_cost + _SLIGHT_COST) / (cost + _SLIGHT_COST)) ** _SIZE_POWER
-    strain = _OVERLOAD - (_OVERLOAD - fill / favour) * worth
-    strain += _NODE_SAY * np.maximum(node_fill - fill, 0) + headroom.off_target
+    unexplained = own.weight * (cost + 1e-3) / (peer_cost + 1e-3)
+    favour = np.clip(unexplained, np.minimum(own.weight, 1), np.maximum(own.weight, 1))
+    worth = _worth(cost)
+    strain = (np.where(own.seen, fill / favour, fill) - _OVERLOAD) * worth
+    informed = fleet.total((own.seen | headroom.node_seen) & usable) > 0
+    strain = np.where(informed[fleet.service], strain, _UNKNOWN_STRAIN)
+    strain += headroom.off_target * worth
 
-    crowd = np.maximum(fleet.mean(held, usable), _FEW_SESSIONS)
-    lacking = np.maximum(_LEAST_FILL - peer_cost * crowd, _TIE_BREAK) / weight
-    strain += lacking * ((held + 1) / crowd + brief / (fleet.mean(brief, usable) + crowd))
-    step = cost * worth / favour + lacking / crowd
-    sharers = np.maximum((headroom.sharers[OWN] * own.binding).max(0), 1)
-    spare = np.maximum(1 - np.maximum(fill, node_fill), 0.01)
+    # Sessions too light to steer by are counted, against the mean so that nodes stay comparable.
+    sessions = fleet.mean(held, usable)
+    crowd = np.maximum(sessions, _FEW_SESSIONS)
+    lacking = np.maximum(_LEAST_FILL - peer_cost * crowd, _TIE_BREAK)
+    nominal = lacking * _worth(peer_cost) / crowd
+    strain += nominal * ((held + 1) / weight - sessions)
+    strain += lacking * _worth(0) * np.log1p(brief / weight / crowd)
+    step = cost * worth / favour + nominal / weight
+    spare = np.maximum(1 - fill, 0.01)
 
     by_count = fleet.counts_only
     return Ranking(
         strain=np.where(by_count, (held + 1) / crowd / weight, strain),
         step=np.where(by_count, 1 / crowd / weight, step),
-        sharers=np.where(by_count, 1, sharers),
-        appetite=np.where(by_count, weight, spare / step / sharers),
+        sharers=np.where(by_count, 1, own.sharers),
+        appetite=np.where(
+            by_count, weight, spare * worth / step * weight / own.weight / own.sharers
+        ),
     )
 
 
-def _fills(
+def _worth(cost: Floats | float) -> Floats:
+    """What a unit of slack is worth on a backend where a session costs this."""
+    worth: Floats = np.power(_TYPICAL_COST / (cost + _SLIGHT_COST), _SIZE_POWER, dtype=np.float32)
+    return worth
+
+
+def _fill(
     fleet: Fleet, headroom: Headroom, sessions: Floats, cost: Floats, usable: Flags, silent: Flags
-) -> tuple[Floats, Floats]:
-    """Unknown is never idle: such a backend is as full as its peers would be with its sessions."""
-    own, node = headroom.own, headroom.node
+) -> Floats:
+    """A backend's own fill, raised most of the way to its node's."""
+    own, node_seen = headroom.own, headroom.node_seen
+    fill, node_fill = own.fill, headroom.node_fill
     sighted = own.seen & ~silent & usable
-    if (sighted == usable).all():
-        return own.fill, node.fill
-    assumed = fleet.mean(own.fill - cost * sessions, sighted) + cost * sessions
-    assumed += _SILENCE_PENALTY * silent
-    has_peers = (fleet.total(sighted) > 0)[fleet.service]
-    return (
-        np.where(has_peers & ~sighted, np.maximum(own.fill, assumed), own.fill),
-        np.where(own.seen | node.seen, node.fill, fleet.mean(node.fill, node.seen & usable)),
-    )
+    if (sighted != usable).any():
+        # Unknown is never idle: such a backend is as full as its peers would be with its sessions.
+        assumed = fleet.mean(fill - cost * sessions, sighted) + cost * sessions
+        assumed *= (fleet.total(sighted) > 0)[fleet.service]
+        fill = np.where(sighted, fill, np.maximum(fill, assumed + _SILENCE_PENALTY * silent))
+        node_fill = np.where(own.seen | node_seen, node_fill, fleet.mean(node_fill, node_seen))
+    raised: Floats = fill + _NODE_SAY * np.maximum(node_fill - fill, 0)
+    return raised
 
 
 class SlowStart(Columns):

@@ -75,4 +75,5 @@ class Readings(Columns):
         when = np.nan_to_num(oldest, posinf=0) - settled
         starts, before = history.since(when, np.arange(self.length), counts)
         ends = starts + before - counts.sessions
-        return (np.minimum(starts, counts.sessions) + np.minimum(ends, before)).astype(np.float32)
+        # However many came and went, a reading can be wrong by only about those open at one time.
+        return np.minimum(starts + ends, before + counts.sessions + 1).astype(np.float32)

@@ -25,6 +25,9 @@ class Sets:
         totals.reshape(-1)[self._cells] = sums.repeat(self._sizes)
         return totals
 
+    def mean(self, values: Floats) -> Floats:
+        return self.total(values) / self.total(np.ones_like(values)) if len(self._cells) else values
+
     def places(self, order: Floats) -> Floats:
         """Give each cell its place in its set, from 0, with the rows sorted by `order`."""
         places = np.zeros((GAUGES, len(order)), np.float32)
