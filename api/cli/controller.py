@@ -1,5 +1,6 @@
 """The commands and options that have to do with Kubernetes."""
 
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,7 @@ from api.cli.options import LogFormat, LogLevel
 
 if TYPE_CHECKING:
     from dispatcher.sources import Source
+    from dispatcher.sources.kubernetes.client import Api
 
 POOL_LABEL = "apps.openyurt.io/nodepool"  # OpenYurt's NodePools are the nodes that share a value.
 
@@ -29,6 +31,7 @@ SettingsFile = Annotated[
 ]
 PoolLabel = Annotated[str, _option("KEY", "The node label that names a node's pool.")]
 Namespace = Annotated[str, _option("NAME", "The namespace that Headroom's pods run in.")]
+Lease = Annotated[str, _option("NAME", "The Lease that elects one replica.")]
 PeerSelector = Annotated[
     str | None, _option("LABELS", "Finds the other dispatchers' pods. Without it, run alone.")
 ]
@@ -52,31 +55,47 @@ def controller(
     ] = None,
     pool_label: PoolLabel = POOL_LABEL,
     namespace: Namespace = "default",
-    lease: Annotated[str, _option("NAME", "The Lease that elects one replica.")] = "headroom",
+    lease: Lease = "headroom",
     kubeconfig: Kubeconfig = None,
     log_format: LogFormat = "text",
     log_level: LogLevel = "info",
 ) -> None:
     """Give a cluster's Services their addresses, and write status."""
-    import asyncio
-    import contextlib
-    import signal
-
     from api import logs
     from dispatcher.controller.controller import Controller, Options
-    from dispatcher.controller.election import Election
     from dispatcher.model.faults import validate
     from dispatcher.model.kubernetes import AddressPoolSpec
-    from dispatcher.sources.kubernetes.client import Api
 
     pool = validate(AddressPoolSpec, {"addresses": addresses.split(",")}) if addresses else None
     options = Options(lb_class=lb_class or None, pool_label=pool_label, default_pool=pool)
     logs.configure(as_json=log_format == "json", level=log_level)
+    run_elected(
+        lambda api: Controller(api, options).run(),
+        kubeconfig=kubeconfig,
+        namespace=namespace,
+        lease=lease,
+    )
+
+
+def run_elected(
+    lead: "Callable[[Api], Coroutine[Any, Any, None]]",
+    *,
+    kubeconfig: str | None,
+    namespace: str,
+    lease: str,
+) -> None:
+    """Run `lead` whenever this replica holds the Lease, until SIGTERM."""
+    import asyncio
+    import contextlib
+    import signal
+
+    from dispatcher.controller.election import Election
+    from dispatcher.sources.kubernetes.client import Api
 
     async def serve() -> None:
         async with Api.from_kubeconfig(kubeconfig) as api:
             election = Election(api, namespace=namespace, name=lease)
-            running = asyncio.create_task(election.run(lambda: Controller(api, options).run()))
+            running = asyncio.create_task(election.run(lambda: lead(api)))
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
             with contextlib.suppress(asyncio.CancelledError):
                 await running

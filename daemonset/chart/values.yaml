@@ -34,6 +34,7 @@ dispatcher:
   capabilities:
     - BPF              # load programs and open maps
     - PERFMON          # the verifier's pointer arithmetic
+    - SYS_ADMIN        # open attached programs and their types by ID
     - NET_ADMIN        # attach them; routes and neighbours
     - NET_RAW          # announce addresses
     - SYS_RESOURCE     # locked memory, on Linux 5.10
@@ -50,6 +51,20 @@ dispatcher:
 controller:
   replicas: 1
   priorityClassName: system-cluster-critical
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
+  resources:
+    requests: {cpu: 10m, memory: 80Mi}
+
+# Acts on PoolScalers.
+scaler:
+  enabled: false
+  # The names of the Secrets that it may read kubeconfigs from, in any namespace. Empty: any name.
+  kubeconfigSecrets: []
+  # Mark pods with their sessions, so that those with the fewest are ended first.
+  podDeletionCost: true
+  replicas: 1
+  priorityClassName: ""
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{key: node-role.kubernetes.io/control-plane, operator: Exists}]
   resources:

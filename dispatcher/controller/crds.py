@@ -19,6 +19,11 @@ Schema = dict[str, Any]
 _HEADER = "# Written by scripts/crds from dispatcher/model. Do not edit.\n"
 _INT_OR_STRING = {"x-kubernetes-int-or-string": True}
 _DURATION = r"^([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+$"
+_SCALE = {
+    "specReplicasPath": ".spec.replicas",
+    "statusReplicasPath": ".status.replicas",
+    "labelSelectorPath": ".status.selector",
+}
 _KEPT = (
     *("type", "description", "enum", "pattern", "required", "minimum", "maximum"),
     *("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"),
@@ -82,7 +87,7 @@ def definition(kind: CustomKind) -> Schema:
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {"status": {}, **({"scale": _SCALE} if kind.scales else {})},
         "additionalPrinterColumns": [*columns, age],
         "schema": {
             "openAPIV3Schema": {

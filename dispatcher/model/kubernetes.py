@@ -11,6 +11,7 @@ from dispatcher.model.base import Model, PortNumber
 from dispatcher.model.config import Interface
 from dispatcher.model.health import HealthCheck
 from dispatcher.model.policy import Policy
+from dispatcher.model.scaler import PoolScalerSpec, TargetStatus
 from dispatcher.model.service import Address, Port
 
 GROUP = "headroom.internal"
@@ -112,6 +113,17 @@ class AddressPoolStatus(Status):
     """How many of the addresses are in use."""
 
 
+class PoolScalerStatus(Status):
+    """What the scaler found."""
+
+    replicas: int = 0
+    """The pods of all the targets together."""
+    clusters: int = 0
+    """How many clusters have replicas."""
+    selector: str | None = None
+    targets: tuple[TargetStatus, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Column:
     """What `kubectl get` prints."""
@@ -129,6 +141,8 @@ class CustomKind:
     spec: type[Model]
     status: type[Model]
     columns: tuple[Column, ...]
+    scales: bool = False
+    """Has a scale subresource."""
 
 
 _ACCEPTED = (
@@ -160,4 +174,19 @@ ADDRESS_POOL = CustomKind(
         *_ACCEPTED,
     ),
 )
-KINDS = (DISPATCH_POLICY, ADDRESS_POOL)
+POOL_SCALER = CustomKind(
+    name="PoolScaler",
+    plural="poolscalers",
+    namespaced=True,
+    spec=PoolScalerSpec,
+    status=PoolScalerStatus,
+    columns=(
+        Column("Desired", ".spec.replicas", "integer"),
+        Column("Replicas", ".status.replicas", "integer"),
+        Column("Clusters", ".status.clusters", "integer"),
+        _ACCEPTED[0],
+        Column("State", '.status.conditions[?(@.type=="Scaled")].reason'),
+    ),
+    scales=True,
+)
+KINDS = (DISPATCH_POLICY, ADDRESS_POOL, POOL_SCALER)

@@ -80,6 +80,21 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - --log-level={{ .Values.logLevel }}
 {{- end }}
 
+{{- define "headroom.dispatchers" -}}
+app.kubernetes.io/name=headroom,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=dispatcher
+{{- end }}
+
+{{- define "headroom.awayFromTheEdge" -}}
+affinity:
+  nodeAffinity:
+    # Behind OpenYurt's yurthub, writes fail unnoticed while the site is cut off.
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        preference:
+          matchExpressions:
+            - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
+{{- end }}
+
 {{- define "headroom.unprivileged" -}}
 securityContext:
   runAsNonRoot: true
@@ -91,7 +106,7 @@ securityContext:
   seccompProfile: {type: RuntimeDefault}
 {{- end }}
 
-{{/* Takes .Values.dispatcher or .Values.controller. */}}
+{{/* Takes .Values.dispatcher, .Values.controller or .Values.scaler. */}}
 {{- define "headroom.scheduling" -}}
 priorityClassName: {{ .priorityClassName | quote }}
 nodeSelector: {{ toJson .nodeSelector }}

@@ -32,14 +32,7 @@ spec:
     spec:
       {{- include "headroom.pod" $subject | nindent 6 }}
       {{- include "headroom.scheduling" .Values.controller | nindent 6 }}
-      affinity:
-        nodeAffinity:
-          # Behind OpenYurt's yurthub, writes fail unnoticed while the site is cut off.
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              preference:
-                matchExpressions:
-                  - {key: openyurt.io/is-edge-worker, operator: NotIn, values: ["true"]}
+      {{- include "headroom.awayFromTheEdge" . | nindent 6 }}
       containers:
         - name: controller
           {{- include "headroom.image" . | nindent 10 }}

@@ -5,7 +5,7 @@
 {{ $.Files.Get $path }}
 {{- end }}
 ---
-# Whoever may edit a namespace's Services may edit its policies.
+# Whoever may edit a namespace's Services may edit its policies and scalers.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -13,7 +13,7 @@ metadata:
   labels: {rbac.authorization.k8s.io/aggregate-to-edit: "true"}
 rules:
   - apiGroups: [headroom.internal]
-    resources: [dispatchpolicies]
+    resources: [dispatchpolicies, poolscalers, poolscalers/scale]
     verbs: [create, update, patch, delete, deletecollection]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -22,5 +22,7 @@ metadata:
   name: {{ include "headroom.name" . }}-view
   labels: {rbac.authorization.k8s.io/aggregate-to-view: "true"}
 rules:
-  - {apiGroups: [headroom.internal], resources: [dispatchpolicies], verbs: [get, list, watch]}
+  - apiGroups: [headroom.internal]
+    resources: [dispatchpolicies, poolscalers, poolscalers/scale]
+    verbs: [get, list, watch]
 {{- end }}

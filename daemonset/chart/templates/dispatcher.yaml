@@ -52,7 +52,7 @@ spec:
             - run
             - --kubernetes
             {{- include "headroom.args" . | nindent 12 }}
-            - --peer-selector=app.kubernetes.io/name=headroom,app.kubernetes.io/instance={{ .Release.Name }},app.kubernetes.io/component=dispatcher
+            - --peer-selector={{ include "headroom.dispatchers" . }}
             - --settings=/etc/headroom/settings.yaml
             - --metrics=[$(NODE_ADDRESS)]:{{ $values.metricsPort }}
           env:

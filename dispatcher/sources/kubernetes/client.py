@@ -20,6 +20,7 @@ Json = dict[str, Any]
 Query = Mapping[str, str | int]
 
 TIMEOUT = 15.0
+MAX_REPLY = 64 << 20
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 
@@ -98,11 +99,13 @@ class Api:
         timeout: float = TIMEOUT,
     ) -> Json:
         async with self._open(method, path, body, query, headers, timeout) as response:
-            reply: Json = json.loads(await response.read())
-            return reply
+            return await _read(response)
 
-    async def patch(self, path: str, body: object, kind: str = MERGE_PATCH) -> Json:
-        return await self.request("PATCH", path, body, headers={"Content-Type": kind})
+    async def patch(
+        self, path: str, body: object, kind: str = MERGE_PATCH, *, timeout: float = TIMEOUT
+    ) -> Json:
+        headers = {"Content-Type": kind}
+        return await self.request("PATCH", path, body, headers=headers, timeout=timeout)
 
     async def watch(
         self,
@@ -158,7 +161,17 @@ class Api:
             raise ApiError(0, f"the reply from {host} is not Kubernetes' JSON") from None
 
 
+async def _read(response: aiohttp.ClientResponse) -> Json:
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > MAX_REPLY:  # A PoolScaler's cluster is whatever its tenant says it is.
+            raise aiohttp.ClientPayloadError(f"its reply is over {MAX_REPLY >> 20} MiB")
+    reply: Json = json.loads(body)
+    return reply
+
+
 async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
     is_status = response.content_type == "application/json"
-    message = (await response.json()).get("message") if is_status else None
+    message = (await _read(response)).get("message") if is_status else None
     return ApiError(response.status, message or f"{response.status} {response.reason}")

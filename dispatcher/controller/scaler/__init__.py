@@ -1,0 +1,1 @@
+"""The optional scaler: PoolScalers, and the order in which a shrinking workload loses pods."""
