@@ -25,11 +25,6 @@ def simulate(
 
     Runs the real placement code and the real C, so it needs root. It attaches nothing.
     """
-    from rich.console import Console
-    from rich.progress import track
-
-    from dispatcher.simulation import report
-    from dispatcher.simulation.compare import compare
     from dispatcher.simulation.scenario import BUILT_IN, ScenarioFile
     from dispatcher.sources.document import Document
 
@@ -37,6 +32,12 @@ def simulate(
     scenarios = document.validate(ScenarioFile, document.parse()).named(only)
     if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
         raise InvalidError("--plot: expected a .png, .svg or .pdf file in a folder that exists")
+
+    from rich.console import Console
+    from rich.progress import track
+
+    from dispatcher.simulation import report
+    from dispatcher.simulation.compare import compare
 
     console = Console(highlight=False, markup=False)
     running = compare(scenarios, range(first_seed, first_seed + seeds))

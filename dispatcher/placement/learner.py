@@ -46,7 +46,9 @@ class Learner:
         memory.typical.recall({name: number}, experience.cost, experience.evidence)
 
     def begin_rows(self, rows: dict[str, int], memory: ServiceMemory, counts: Counts) -> None:
-        self._history.begin(np.fromiter(rows.values(), np.intp), counts)
+        added = np.fromiter(rows.values(), np.intp)
+        self.reset(added)
+        self._history.begin(added, counts)
         memory.backends.recall(rows, self.costs.measured, self.costs.evidence)
         self._estimate_due = True
 

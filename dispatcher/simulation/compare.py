@@ -8,6 +8,7 @@ from signal import SIG_IGN, SIGINT, signal
 
 import numpy as np
 
+from dispatcher.datapath.build import require_root
 from dispatcher.datapath.sandbox import Sandbox
 from dispatcher.simulation.headroom import Headroom
 from dispatcher.simulation.rivals import ORACLE, RIVALS, Oracle
@@ -39,6 +40,7 @@ class Comparison:
 
 def compare(scenarios: Sequence[Scenario], seeds: range) -> Iterator[Comparison]:
     """Needs root, to load the C."""
+    require_root()
     batches = [_batches(scenario, seeds) for scenario in scenarios]
     # A process for each batch, whose exit frees the programs and their maps.
     context = get_context("spawn")

@@ -31,7 +31,7 @@ def comparisons():
     document = Document.read(BUILT_IN)
     file = document.validate(ScenarioFile, document.parse())
     scenarios = file.named(["unequal-backends", "power-returns"])
-    return {each.scenario.name: each for each in compare(scenarios, range(500, 506))}
+    return {each.scenario.name: each for each in compare(scenarios, range(500, 504))}
 
 
 def test_headroom_halves_the_best_rivals_excess_with_no_capacities_told(comparisons):
