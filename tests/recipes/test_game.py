@@ -9,7 +9,7 @@ from tests.recipes.page import code, recipe
 
 @pytest.fixture
 def arenas(lab):
-    site = Site(lab, pods=2)
+    site = Site(lab, pods=0, hosts=2)
     site.serve_echo(7777)
     return site, Dispatcher(site.node, recipe("A game server")).start()
 
@@ -37,5 +37,5 @@ def test_a_matchmaker_is_told_where_to_send_a_player(arenas):
 
     answer = json.loads(site.node.run(command).stdout)
 
-    assert answer["address"] in [pod.address for pod in site.pods]
+    assert answer["address"] in [host.address for host in site.hosts]
     assert answer["port"] == 7777
