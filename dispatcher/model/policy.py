@@ -50,6 +50,14 @@ class Target(Model):
     at_least: float | None = None
     at_most: float | None = None
 
+    @model_validator(mode="after")
+    def _can_be_met(self) -> Self:
+        if self.at_least is None and self.at_most is None:
+            raise ValueError("expected atLeast or atMost")
+        if self.at_least is not None and self.at_most is not None and self.at_least > self.at_most:
+            raise NestedError("expected no less than atLeast", "atMost")
+        return self
+
 
 class Rebalance(Model):
     """Evict sessions from a backend that stays over its limit."""

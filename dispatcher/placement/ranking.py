@@ -22,7 +22,6 @@ _LEAST_FILL = 0.3
 _FEW_SESSIONS = 6
 _TIE_BREAK = 0.005
 _NODE_SAY = 0.75
-"""When a node is the scarcer, the rest still tells its backends apart."""
 _SILENCE_PENALTY = 0.1
 _UNKNOWN_STRAIN = -0.4
 """Where a node knows no load at all, its peers take its backends for fairly busy."""
@@ -47,13 +46,16 @@ def rank(
     own, weight = headroom.own, fleet.weight
     peer_cost = fleet.mean(own.cost, own.seen & usable)
     cost = np.where(own.seen, own.cost, peer_cost / weight)
-    fill = _fill(fleet, headroom, held / weight, peer_cost, usable, silent)
+    fill, node_fill = _fills(fleet, headroom, held / weight, peer_cost, usable, silent)
 
     # A weight that only restates a backend's measured size must not count twice.
     unexplained = own.weight * (cost + 1e-3) / (peer_cost + 1e-3)
     favour = np.clip(unexplained, np.minimum(own.weight, 1), np.maximum(own.weight, 1))
-    worth = _worth(cost)
+    worth, peer_worth = _worth(cost), _worth(peer_cost)
     strain = (np.where(own.seen, fill / favour, fill) - _OVERLOAD) * worth
+    # A busy node sets all its backends back alike, so that their own load still tells them apart.
+    node_excess = node_fill - fleet.mean(fill, usable & headroom.node_seen)
+    strain += _NODE_SAY * np.maximum(node_excess, 0) * peer_worth
     informed = fleet.total((own.seen | headroom.node_seen) & usable) > 0
     strain = np.where(informed[fleet.service], strain, _UNKNOWN_STRAIN)
     strain += headroom.off_target * worth
@@ -62,11 +64,11 @@ def rank(
     sessions = fleet.mean(held, usable)
     crowd = np.maximum(sessions, _FEW_SESSIONS)
     lacking = np.maximum(_LEAST_FILL - peer_cost * crowd, _TIE_BREAK)
-    nominal = lacking * _worth(peer_cost) / crowd
+    nominal = lacking * peer_worth / crowd
     strain += nominal * ((held + 1) / weight - sessions)
     strain += lacking * _worth(0) * np.log1p(brief / weight / crowd)
     step = cost * worth / favour + nominal / weight
-    spare = np.maximum(1 - fill, 0.01)
+    spare = np.maximum(1 - fill, 0.01) * np.clip(1 - node_excess, 0.01, 1)
 
     by_count = fleet.counts_only
     return Ranking(
@@ -85,10 +87,10 @@ def _worth(cost: Floats | float) -> Floats:
     return worth
 
 
-def _fill(
+def _fills(
     fleet: Fleet, headroom: Headroom, sessions: Floats, cost: Floats, usable: Flags, silent: Flags
-) -> Floats:
-    """A backend's own fill, raised most of the way to its node's."""
+) -> tuple[Floats, Floats]:
+    """Each backend's own fill, and its node's."""
     own, node_seen = headroom.own, headroom.node_seen
     fill, node_fill = own.fill, headroom.node_fill
     sighted = own.seen & ~silent & usable
@@ -98,8 +100,7 @@ def _fill(
         assumed *= (fleet.total(sighted) > 0)[fleet.service]
         fill = np.where(sighted, fill, np.maximum(fill, assumed + _SILENCE_PENALTY * silent))
         node_fill = np.where(own.seen | node_seen, node_fill, fleet.mean(node_fill, node_seen))
-    raised: Floats = fill + _NODE_SAY * np.maximum(node_fill - fill, 0)
-    return raised
+    return fill, node_fill
 
 
 class SlowStart(Columns):

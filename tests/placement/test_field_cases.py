@@ -83,3 +83,13 @@ def test_a_replica_that_joins_is_favoured_but_not_flooded(algorithm):
     assert 0.3 < bench.run().open(40)[3] / 40 < 0.6
     assert "starting slowly" in bench.verdicts()[3].reason
     assert bench.run(31).open(20)[3] == 20
+
+
+@pytest.mark.parametrize("node", [0.7, 1])
+def test_a_busy_host_does_not_change_how_its_pods_divide_sessions(node):
+    def placed(node):
+        bench = Bench(roster(3)).set(Gauge.CPU, 0.05).set(Gauge.NODE_CPU, node, device=1)
+        bench.loads.size[:, Gauge.CPU] = [1, 2, 4]
+        return bench.run().open(30)
+
+    assert placed(node) == placed(0.05)

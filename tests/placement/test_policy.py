@@ -3,6 +3,7 @@ import pytest
 
 from dispatcher.model.load import Gauge
 from dispatcher.model.plan import UNLIMITED
+from dispatcher.model.policy import Target
 from tests.placement.bench import Bench, roster
 
 
@@ -175,3 +176,9 @@ def test_weights_divide_a_shared_gpu_between_its_pods():
 def test_weights_hold_when_only_the_node_is_measured():
     bench = Bench(roster([{"weight": 1}, {"weight": 3}])).set(Gauge.NODE_CPU, 0.6, device=1)
     assert bench.run().open(40) == [10, 30]
+
+
+@pytest.mark.parametrize("bounds", [{}, {"atLeast": 30, "atMost": 20}])
+def test_a_target_that_says_nothing_or_cannot_be_met_is_refused(bounds):
+    with pytest.raises(ValueError, match="atLeast"):
+        Target.model_validate({"metric": "fps"} | bounds)
