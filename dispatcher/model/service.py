@@ -98,6 +98,8 @@ class Backend(Model):
     weight: Weight = 1
     drain: bool = False
     """Keeps its sessions and gets no new ones."""
+    ready: bool = True
+    """False counts as a failed health check."""
     labels: dict[Label, Label] = Field(default_factory=dict, max_length=256)
     ports: dict[Name, PortNumber] = Field(default_factory=dict, max_length=256)
     """The numbers behind named target ports."""
