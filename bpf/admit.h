@@ -21,19 +21,6 @@ INLINE bool find_group(struct frontend *frontend, const struct address *client) 
     return frontend->route.group;
 }
 
-// A frame for another host reaches XDP when the interface is promiscuous.
-INLINE bool is_for_another_host(context *ctx) {
-#if IN_XDP
-    u16 *mac = (void *)(long)ctx->data;
-    struct link *link = link_at(ctx->ingress_ifindex);
-    if (link && (void *)(mac + 3) <= (void *)(long)ctx->data_end) {
-        u16 *ours = (u16 *)link->mac;
-        return mac[0] != ours[0] || mac[1] != ours[1] || mac[2] != ours[2];
-    }
-#endif
-    return false;
-}
-
 // Gives traffic that goes straight to a backend a flow, which keeps its port unless one of ours
 // has it. The node's ephemeral ports are outside the NAT range, so they need none.
 INLINE int admit_direct(context *ctx, struct work *work) {
@@ -53,13 +40,21 @@ INLINE int admit_direct(context *ctx, struct work *work) {
     return open_flow(ctx, work, frontend->direct_binding);
 }
 
+// In a pool, word of a stray segment's flow may be on its way, and a reset would end it.
+INLINE bool may_be_a_peers(const struct packet *packet) {
+    struct settings *settings = the_settings();
+    return settings && settings->pool_port && !packet->is_handed_off;
+}
+
 // The binding of the client's own backend, or 0 if it must be placed afresh. A session in
 // progress stays on a backend that is draining or full; a client that merely was there does not.
 INLINE u32 follow_affinity(struct work *work) {
     struct address *client = &work->packet.tuple.source;
-    u32 row = remembered_row(client, &work->frontend);
+    struct affinity *affinity = affinity_of(client, &work->frontend);
+    u32 row = affinity ? affinity->row : 0;
     struct backend *backend = backend_at(row);
-    if (!row || !backend)
+    struct zone *zone = backend ? zone_at(backend->zone) : NULL;
+    if (!affinity || !zone || (work->packet.is_handed_off && backend->is_remote))
         return 0;
     u32 number = binding_number(&work->frontend.route, row);
     struct binding *binding = binding_at(number);
@@ -67,8 +62,10 @@ INLINE u32 follow_affinity(struct work *work) {
         work->keeps_affinity = backend->usable; // a rule sends just this flow elsewhere
         return 0;
     }
-    bool is_open = backend->usable && !must_refuse(backend);
-    return !binding->abandoned && (is_open || visit_of(client, row)) ? number : 0;
+    if (binding->abandoned)
+        return 0;
+    bool is_open = backend->usable && !must_refuse(backend, zone);
+    return is_open || seconds_since(affinity) < 0 || visit_of(client, row) ? number : 0;
 }
 
 int stage_admit(context *ctx) {
@@ -80,8 +77,6 @@ int stage_admit(context *ctx) {
     struct frontend *frontend = packet->is_egress ? NULL : frontend_for(tuple, ROLE_VIP);
     if (!frontend)
         return admit_direct(ctx, work);
-    if (is_for_another_host(ctx))
-        return VERDICT_PASS;
 
     work->frontend = *frontend;
     if (!address_is_a_host(&tuple->source, tuple->is_v6) ||
@@ -92,7 +87,7 @@ int stage_admit(context *ctx) {
     if (packet->is_error || packet->tcp_flags & RST)
         return drop(DROP_NO_FLOW);
     if (tuple->protocol == TCP && !opens_tcp(packet))
-        return refuse(ctx, work, DROP_NO_FLOW);
+        return may_be_a_peers(packet) ? drop(DROP_NO_FLOW) : refuse(ctx, work, DROP_NO_FLOW);
 
     work->keeps_affinity = false;
     u32 binding = work->frontend.affinity == AFFINITY_JOIN ? follow_affinity(work) : 0;

@@ -30,17 +30,22 @@ INLINE bool is_still_theirs(const struct affinity *affinity) {
     return backend && backend->identity == affinity->identity;
 }
 
-// The row that this client last went to, or 0.
-INLINE u32 remembered_row(const struct address *client, const struct frontend *frontend) {
+// While a peer holds a client's session, the daemon sets `seen` in the future.
+INLINE s32 seconds_since(const struct affinity *affinity) {
+    return seconds() - affinity->seen;
+}
+
+// Where this client last went, if that still binds it.
+INLINE struct affinity *affinity_of(const struct address *client, const struct frontend *frontend) {
     struct client_key key = {*client, frontend->service};
     struct affinity *affinity = newcomers.lookup(&key);
-    if (affinity && seconds() - affinity->seen <= NEWCOMER_SECONDS && is_still_theirs(affinity))
-        return affinity->row;
+    if (affinity && seconds_since(affinity) <= NEWCOMER_SECONDS && is_still_theirs(affinity))
+        return affinity;
     affinity = affinities.lookup(&key);
     if (!affinity || !is_still_theirs(affinity))
-        return 0;
-    bool is_recent = seconds() - affinity->seen <= frontend->affinity_seconds;
-    return is_recent || visit_of(client, affinity->row) ? affinity->row : 0;
+        return NULL;
+    bool is_recent = seconds_since(affinity) <= (s32)frontend->affinity_seconds;
+    return is_recent || visit_of(client, affinity->row) ? affinity : NULL;
 }
 
 INLINE void remember_newcomer(const struct address *client, u64 service, u32 row) {
@@ -63,6 +68,6 @@ INLINE void settle_client(const struct address *client, const struct binding *bi
         return;
     }
     affinity = affinities.lookup(&key);
-    if (affinity && affinity->row == binding->row)
+    if (affinity && affinity->row == binding->row && seconds_since(affinity) > 0)
         affinity->seen = seconds();
 }

@@ -1,6 +1,7 @@
 // Stage `answer`: turns a packet into our own reply to its sender, and sends that back.
 
 #include "icmp.h"
+#include "transmit.h"
 
 #define OUR_HOP_LIMIT 64
 #define ANSWERS_A_SECOND 10000 // on each CPU, so that a flood is not reflected whole
@@ -151,13 +152,13 @@ INLINE bool become_echo_reply(struct __sk_buff *skb, struct work *work) {
                                                      word_change(before, after), 0);
 }
 
-INLINE int send_back(struct __sk_buff *skb) {
-    u16 macs[6];
-    if (!LOAD(skb, 0, &macs))
-        return drop(DROP_INTERNAL);
-    u16 swapped[6] = {macs[3], macs[4], macs[5], macs[0], macs[1], macs[2]};
-    skb->tc_index = MARK_EGRESS_DONE;
-    return STORE(skb, 0, &swapped) ? bpf_redirect(skb->ifindex, 0) : drop(DROP_INTERNAL);
+INLINE int send_to_client(struct __sk_buff *skb, struct work *work) {
+    if (!work->packet.is_handed_off)
+        return send_back(skb);
+    struct tuple *back = &work->translated;
+    tuple_reverse(back, &work->packet.tuple);
+    struct hop *hop = hop_to_client(skb, back, back->is_v6);
+    return hop && hop->ifindex ? transmit(skb, hop) : drop(DROP_NO_ROUTE);
 }
 
 int stage_answer(struct __sk_buff *skb) {
@@ -179,5 +180,5 @@ int stage_answer(struct __sk_buff *skb) {
         is_built = become_reset(skb, packet);
     else
         is_built = become_error(skb, work, state);
-    return is_built ? send_back(skb) : VERDICT_DROP;
+    return is_built ? send_to_client(skb, work) : VERDICT_DROP;
 }

@@ -88,15 +88,16 @@ INLINE int try_another_port(context *ctx, struct work *work, const struct bindin
     return go(ctx, STAGE_CLAIM);
 }
 
-INLINE void debit(struct backend *backend, struct binding *binding, u32 now) {
-    binding->flows++;
+INLINE void debit(struct backend *backend, struct zone *zone, u32 now) {
     backend->attempts++;
+    zone->pending++;
+    zone->placed++;
     if (!backend->pending++)
         backend->pending_since = now;
 }
 
 // Stores `work->found`, unless another CPU got in the way.
-INLINE bool insert(struct work *work, u32 index_way) {
+INLINE bool insert(struct work *work) {
     u32 slot = work->slot, home = bucket_number(work->hash, 0), now = ticks();
     struct flow_lock *lock = the_lock();
     struct totals *totals = the_totals();
@@ -106,15 +107,17 @@ INLINE bool insert(struct work *work, u32 index_way) {
     struct index_bucket *index = index_at(index_number(work->index_hash));
     struct binding *binding = binding_at(work->found.flow.binding);
     struct backend *backend = binding ? backend_at(binding->row) : NULL;
-    if (!lock || !totals || !flow || !client || !spill || !index || !backend)
+    struct zone *zone = backend ? zone_at(backend->zone) : NULL;
+    if (!lock || !totals || !flow || !client || !spill || !index || !zone)
         return false;
-    opaque(index_way);
-    u32 *reference = &index->references[index_way % INDEX_WAYS];
+    u32 *reference = &index->references[READ_ONCE(work->index_way) % INDEX_WAYS];
     u8 *stamp = stamp_of(lock, work->hash), *index_stamp = stamp_of(lock, work->index_hash);
 
     bpf_spin_lock(&lock->lock);
-    bool is_clear = *stamp == work->stamp && *index_stamp == work->index_stamp && !flow->binding &&
-                    !*reference && (!totals->frozen || work->errand_kind);
+    bool is_clear =
+        *stamp == work->stamp && !flow->binding &&
+        (!totals->frozen || work->errand_kind == ERRAND_ADOPT) &&
+        (work->index_way == NOWHERE || (*index_stamp == work->index_stamp && !*reference));
     if (is_clear) {
         if (binding->is_v6)
             *client = work->found.client;
@@ -126,18 +129,49 @@ INLINE bool insert(struct work *work, u32 index_way) {
         barrier(); // the key goes in last: it is what readers look for
         READ_ONCE(((u64 *)flow)[1]) = value_of_flow(&work->found.flow);
         READ_ONCE(((u64 *)flow)[0]) = key_of_flow(&work->found.flow);
-        READ_ONCE(*reference) = index_reference(work->index_hash, slot);
+        if (work->index_way != NOWHERE)
+            READ_ONCE(*reference) = index_reference(work->index_hash, slot);
         barrier();
         ++*stamp;
         ++*index_stamp;
         totals->flows++;
         totals->held += flow_is_held(work->found.flow.status);
-        if (!work->errand_kind) // an adopted flow is on its backend's books already
-            debit(backend, binding, now);
+        binding->flows += work->errand_kind != ERRAND_ADOPT; // which is on the books already
+        if (!work->errand_kind)
+            debit(backend, zone, now);
     }
     bpf_spin_unlock(&lock->lock);
     work->found.slot = slot;
     return is_clear;
+}
+
+enum port_search {
+    PORT_FOUND,
+    PORT_TAKEN,
+    PORT_MAKES_WAY
+};
+
+// Tries one port. If its flow makes way, that is left in `work->changing`.
+INLINE enum port_search find_port(struct work *work, const struct binding *binding,
+                                  const struct settings *settings, struct flow_lock *lock) {
+    struct tuple *seen = &work->translated;
+    work->found.flow.nat_port = port_to_try(work, binding, settings, work->hash);
+    request_tuple(seen, &work->found.flow, &work->found.client, binding);
+    work->index_hash = hash_tuple(seen, seen->is_v6);
+    work->index_stamp = READ_ONCE(*stamp_of(lock, work->index_hash));
+    if (index_find(&work->changing, seen, READ_ONCE(work->index_hash), seen->is_v6)) {
+        u32 tries = work->port_attempts - POLITE_PORT_ATTEMPTS;
+        bool is_pressed = work->port_attempts >= POLITE_PORT_ATTEMPTS;
+        u32 status = work->changing.flow.status;
+        return makes_way(status, ticks(), is_pressed, 2 * tries & 15) &&
+                       work->errand_kind != ERRAND_ADOPT
+                   ? PORT_MAKES_WAY
+                   : PORT_TAKEN;
+    }
+    barrier();
+    struct index_bucket *index = index_at(index_number(work->index_hash));
+    work->index_way = index ? free_index_way(index, work->index_hash) : NOWHERE;
+    return READ_ONCE(work->index_way) == NOWHERE ? PORT_TAKEN : PORT_FOUND;
 }
 
 int stage_claim(context *ctx) {
@@ -148,16 +182,16 @@ int stage_claim(context *ctx) {
     struct binding *binding = work ? binding_at(work->found.flow.binding) : NULL;
     if (!settings || !totals || !lock || !binding)
         return VERDICT_DROP;
-    if (totals->frozen && !work->errand_kind)
-        return cannot_claim(ctx, work, binding, DROP_RESIZING);
 
-    struct tuple *tuple = &work->packet.tuple, *seen = &work->translated;
+    struct tuple *tuple = &work->packet.tuple;
     struct flow *flow = &work->found.flow;
     u64 key = *(u64 *)flow = key_of_tuple(tuple, tuple->is_v6);
     work->hash = hash_key(key, &tuple->destination, tuple->protocol, tuple->is_v6);
     work->found.client = tuple->source;
-    if (work->errand_kind)
+    if (work->errand_kind == ERRAND_ADOPT)
         work->stamp = *stamp_of(lock, work->hash);
+    else if (totals->frozen)
+        return cannot_claim(ctx, work, binding, DROP_RESIZING);
     else
         flow->status = flow_stamp(flow->status, ticks());
 
@@ -171,24 +205,16 @@ int stage_claim(context *ctx) {
         return is_dispensable ? change(ctx, work, STATUS_ENDED, STAGE_CLAIM) : go(ctx, STAGE_CLAIM);
     }
 
-    flow->nat_port = port_to_try(work, binding, settings, work->hash);
-    request_tuple(seen, flow, &work->found.client, binding);
-    work->index_hash = hash_tuple(seen, seen->is_v6);
-    work->index_stamp = READ_ONCE(*stamp_of(lock, work->index_hash));
-    if (index_find(&work->changing, seen, READ_ONCE(work->index_hash), seen->is_v6)) {
-        u32 tries = work->port_attempts - POLITE_PORT_ATTEMPTS;
-        bool is_pressed = work->port_attempts >= POLITE_PORT_ATTEMPTS;
-        if (makes_way(work->changing.flow.status, ticks(), is_pressed, 2 * tries & 15))
+    work->index_way = NOWHERE; // a peer's replies never come this way
+    if (binding->delivery != DELIVERY_PEER) {
+        enum port_search port = find_port(work, binding, settings, lock);
+        if (port == PORT_MAKES_WAY)
             return change(ctx, work, STATUS_ENDED, STAGE_CLAIM);
-        return try_another_port(ctx, work, binding);
+        if (port == PORT_TAKEN)
+            return try_another_port(ctx, work, binding);
     }
     barrier();
-    struct index_bucket *index = index_at(index_number(work->index_hash));
-    u32 way = index ? free_index_way(index, work->index_hash) : NOWHERE;
-    if (way == NOWHERE)
-        return try_another_port(ctx, work, binding);
-
-    if (!insert(work, way))
-        return go(ctx, work->errand_kind ? STAGE_CLAIM : STAGE_FIND);
-    return work->errand_kind ? finish_errand(work, true) : go(ctx, STAGE_FIND);
+    if (insert(work) && work->errand_kind)
+        return finish_errand(work, true);
+    return go(ctx, STAGE_FIND);
 }

@@ -22,6 +22,10 @@ int headroom_errand(struct __sk_buff *skb) {
 
     if (errand->kind == ERRAND_ADOPT)
         return go(skb, STAGE_CLAIM);
+    if (errand->kind == ERRAND_VOUCH || errand->kind == ERRAND_RETRACT) {
+        work->peer_binding = errand->sighting.flow.binding;
+        return go(skb, STAGE_FIND);
+    }
     if (errand->kind == ERRAND_ABORT) {
         u32 status = (errand->sighting.flow.status | FLOW_ABORTED) & ~FLOW_IDLE;
         return change(skb, work, flow_stamp(status, ticks()), STAGE_DONE);

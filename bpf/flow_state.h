@@ -57,7 +57,13 @@ INLINE s64 flow_age(u32 status, u64 now) {
 
 // An ACK can be forged, so only a flow that its backend has accepted may go on to be idle.
 INLINE bool flow_may_idle(u32 status) {
-    return flow_is_counted(status) & has(status, FLOW_TCP) & has(status, FLOW_ACCEPTED);
+    u32 is_connected = has(status, FLOW_TCP) & has(status, FLOW_ACCEPTED);
+    return flow_is_counted(status) & (is_connected | has(status, FLOW_VOUCHED));
+}
+
+// What peers are told of, and history keeps.
+INLINE bool flow_is_established(u32 status) {
+    return flow_is_held(status) & (has(status, FLOW_ACCEPTED) | ~has(status, FLOW_TCP));
 }
 
 INLINE s64 flow_timeout(u32 status) {
@@ -86,7 +92,8 @@ INLINE bool request_is_routine(u32 status, const struct packet *packet, u64 now)
 }
 
 // Whether this request starts over, and should be placed afresh.
-INLINE bool request_supersedes(u32 status, const struct packet *packet, bool abandoned) {
+INLINE bool request_supersedes(u32 status, const struct packet *packet, u8 abandonment) {
+    bool abandoned = abandonment > has(status, FLOW_VOUCHED);
     bool is_first = packet->tuple.protocol == UDP || opens_tcp(packet);
     return is_first && (flow_is_closed(status) || (abandoned && status & FLOW_STARTED));
 }
@@ -119,4 +126,12 @@ INLINE u32 status_after_reply(u32 status, const struct packet *packet, u64 now) 
 INLINE u32 status_after_error(u32 status, const struct packet *packet, u64 now) {
     bool is_reset = packet->is_refusal && !(status & (FLOW_TCP | FLOW_BACKEND_RESET));
     return is_reset ? flow_stamp(status | FLOW_BACKEND_RESET, now) : status;
+}
+
+// We never see a peer's replies. It reports the end of the flows that it has vouched for, and a
+// client's FIN ends those too short for that.
+INLINE u32 status_after_hand_off(u32 status) {
+    return (status & (FLOW_CLIENT_FIN | FLOW_VOUCHED)) == FLOW_CLIENT_FIN
+               ? status | FLOW_BACKEND_FIN
+               : status;
 }

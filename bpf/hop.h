@@ -12,6 +12,10 @@ INLINE bool xdp_can_send(const struct hop *hop, const struct layout *layout) {
            layout->hop_limit > 1;
 }
 
+INLINE bool leaves_this_node(const struct binding *binding) {
+    return binding->delivery == DELIVERY_NAT || binding->delivery == DELIVERY_PEER;
+}
+
 struct known_hop {
     struct address destination;
     struct hop hop;

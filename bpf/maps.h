@@ -7,6 +7,7 @@
 #define INDEX_BUCKETS (MAX_FLOWS / 6ULL)
 #define BINDINGS (1 << 16)
 #define ROWS (1 << 15)
+#define ZONES (1 << 12)
 
 #define MAP(kind, name, key, value, size, flags)                                                   \
     BPF_TABLE_PINNED(kind, key, value, name, size, PIN_DIR "/" #name, flags)
@@ -29,6 +30,7 @@ MAP("prog", tc_stages, u32, u32, STAGE_SLOTS, 0);
 MAP("array", lock, u32, struct flow_lock, 1, 0);
 SHARED_ARRAY(bindings, struct binding, BINDINGS);
 SHARED_ARRAY(backends, struct backend, ROWS);
+SHARED_ARRAY(zones, struct zone, ZONES);
 SHARED_ARRAY(role_filter, struct role_filter, 1);
 SHARED_ARRAY(settings, struct settings, 1);
 SHARED_ARRAY(errands, struct errand, ERRANDS);
@@ -44,21 +46,25 @@ SPARSE("hash", tables, u64, struct table, 1 << 15);
 SPARSE("hash", pages, struct page_key, struct page, 1 << 18);
 SPARSE("hash", affinities, struct client_key, struct affinity, 1 << 18);
 SPARSE("hash", visits, struct client_key, struct visit, 1 << 18);
+SPARSE("hash", vips, struct address, struct vip, 1 << 16);
 SPARSE("hash", links, u32, struct link, 1 << 13);
 SPARSE("lpm_trie", exits, struct prefix_key, u32, 1 << 13); // each route's interface
 MAP("lru_hash", newcomers, struct client_key, struct affinity, 1 << 14, 0);
 MAP("lru_hash", fragments, struct fragment_key, struct fragment, 1 << 13, 0);
 
 // bcc has no macro for a pinned ring buffer.
-struct early_fragments_table_t {
-    int key;
-    u32 leaf;
-    int (*ringbuf_output)(void *, u64, u64);
-    u32 max_entries;
-};
-__attribute__((section("maps/ringbuf:" PIN_DIR
-                       "/early_fragments"))) struct early_fragments_table_t early_fragments = {
-    .max_entries = 1 << 20};
+#define RING(name, bytes)                                                                          \
+    struct name##_table_t {                                                                        \
+        int key;                                                                                   \
+        u32 leaf;                                                                                  \
+        int (*ringbuf_output)(void *, u64, u64);                                                   \
+        u32 max_entries;                                                                           \
+    };                                                                                             \
+    __attribute__((section("maps/ringbuf:" PIN_DIR "/" #name))) struct name##_table_t name = {     \
+        .max_entries = bytes}
+
+RING(early_fragments, 1 << 19);
+RING(flow_events, 1 << 19);
 
 #if SIMULATED
 SHARED_ARRAY(simulation, struct simulation, 1);
@@ -73,6 +79,10 @@ INLINE struct binding *binding_at(u32 number) {
 
 INLINE struct backend *backend_at(u32 row) {
     return backends.lookup(&row);
+}
+
+INLINE struct zone *zone_at(u32 number) {
+    return zones.lookup(&number);
 }
 
 INLINE struct link *link_at(u32 ifindex) {

@@ -9,6 +9,11 @@ INLINE bool is_direct(const struct binding *binding) {
     return binding->delivery >= DELIVERY_DIRECT_IN;
 }
 
+// Whether this node is the one that translates the flow's session, and sees its replies.
+INLINE bool is_held_here(const struct binding *binding) {
+    return binding->delivery <= DELIVERY_NAT;
+}
+
 // Whether the flow's packets in this direction are ours to handle at egress, or at ingress.
 INLINE bool is_handled_at_egress(const struct binding *binding, bool is_reply) {
     if (is_reply)

@@ -24,6 +24,13 @@ struct ethernet {
     u16 type;
 };
 
+// A peer's hand-off has a locally administered source MAC that starts 02:48:52. Imitating one
+// gains nothing: it is admitted like any packet, and only narrows the choice to this node.
+INLINE bool is_hand_off_mac(const u8 *mac) {
+    return mac[0] == 0x02 && mac[1] == 0x48 && mac[2] == 0x52;
+}
+
+#define SOURCE_MAC 6
 #define DONT_FRAGMENT big16(0x4000)
 #define MORE_FRAGMENTS big16(0x2000)
 #define FRAGMENT_OFFSET big16(0x1fff)
@@ -83,9 +90,9 @@ struct packet {
     u8 tcp_flags;
     bool is_egress;
     bool is_error;
-    bool is_refusal;    // port-unreachable
-    bool is_aggregated; // by GRO or GSO: its length fields may not hold
-    u8 padding;
+    bool is_refusal;       // port-unreachable
+    bool is_aggregated;    // by GRO or GSO: its length fields may not hold
+    bool is_handed_off;    // by a peer
     struct layout quote;   // for an ICMP error
     struct address sender; // of an ICMP error
 };

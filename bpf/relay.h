@@ -1,12 +1,8 @@
 // Stage `relay` in tc: translates a packet whose flow is known, and sends it on.
 
 #include "fragment.h"
-#include "hop.h"
 #include "icmp.h"
-
-// bcc 0.26 declares this helper with an argument missing.
-static long (*redirect_neighbour)(u32 ifindex, void *hop, int hop_length,
-                                  u64 flags) = (void *)BPF_FUNC_redirect_neigh;
+#include "transmit.h"
 
 // The longest packet that will be on the wire, once GSO has cut this one up.
 INLINE u32 wire_length(const struct __sk_buff *skb, const struct packet *packet) {
@@ -30,6 +26,11 @@ INLINE bool reset_both_ends(struct __sk_buff *skb, const struct packet *packet) 
 
 INLINE bool translate(struct __sk_buff *skb, struct work *work, const struct binding *binding) {
     struct packet *packet = &work->packet;
+    if (binding->delivery == DELIVERY_PEER)
+        return true;
+    if (binding->delivery == DELIVERY_NAT &&
+        !store_hop_limit(skb, packet, packet->layout.hop_limit - 1))
+        return false;
     if (is_direct(binding) && work->found.flow.nat_port == work->found.flow.client_port)
         return true;
     if (packet->is_error)
@@ -39,16 +40,12 @@ INLINE bool translate(struct __sk_buff *skb, struct work *work, const struct bin
     return rewrite(skb, packet, &work->translated);
 }
 
-INLINE int transmit(struct __sk_buff *skb, const struct packet *packet, struct hop *hop) {
-    // The interface that the kernel's route names adds whatever tag it needs.
-    if (skb->vlan_present)
-        bpf_skb_vlan_pop(skb);
-    if (!store_hop_limit(skb, packet, packet->layout.hop_limit - 1))
-        return drop(DROP_INTERNAL);
-    skb->tc_index = MARK_EGRESS_DONE;
-    if (hop->state == HOP_UNRESOLVED)
-        return redirect_neighbour(hop->ifindex, NULL, 0, 0);
-    return STORE(skb, 0, &hop->macs) ? bpf_redirect(hop->ifindex, 0) : drop(DROP_INTERNAL);
+// The kernel fragments an IPv4 tunnel's packets, so what may be fragmented always fits.
+INLINE bool fits(const struct __sk_buff *skb, const struct packet *packet,
+                 const struct binding *binding, const struct hop *hop) {
+    return wire_length(skb, packet) <= hop->mtu ||
+           (hop->state == HOP_TUNNEL && packet->layout.may_fragment &&
+            address_is_mapped_v4(&binding->backend));
 }
 
 int stage_relay(struct __sk_buff *skb) {
@@ -70,7 +67,7 @@ int stage_relay(struct __sk_buff *skb) {
     barrier();
 
     struct hop *hop = NULL;
-    if (binding->delivery == DELIVERY_NAT) {
+    if (leaves_this_node(binding)) {
         hop =
             work->is_reply ? hop_to_client(skb, &work->translated, binding->is_v6) : &binding->hop;
         if (!hop || !hop->ifindex)
@@ -78,7 +75,7 @@ int stage_relay(struct __sk_buff *skb) {
         if (packet->layout.hop_limit <= 1)
             return drop(DROP_HOP_LIMIT);
         work->mtu = hop->mtu;
-        if (wire_length(skb, packet) > hop->mtu)
+        if (!fits(skb, packet, binding, hop))
             return answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
     }
     if (found->flow.status & FLOW_ABORTED && !work->is_reply && !packet->is_error &&
@@ -91,7 +88,7 @@ int stage_relay(struct __sk_buff *skb) {
         return drop(DROP_INTERNAL);
     count_traffic(binding->row, work->is_reply, skb->gso_segs ?: 1, skb->len);
     if (hop)
-        return transmit(skb, packet, hop);
+        return hop->state == HOP_TUNNEL ? tunnel(skb, binding) : transmit(skb, hop);
     skb->tc_index = packet->is_egress ? MARK_EGRESS_DONE : MARK_INGRESS_DONE;
     return VERDICT_PASS;
 }

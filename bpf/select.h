@@ -11,45 +11,97 @@
 // backends, but take up no room.
 #define PATIENCE (SECOND / 2)
 
+#define DECISIVE 1 // the tier of a draw that is to be taken if it has room: above all others
+
 enum standing {
     INELIGIBLE,
-    CAPPED,   // at maxSessions
-    FULL,     // at its capacity
-    PROMISED, // full, if its pending flows are all confirmed
+    CAPPED,      // at maxSessions, or its zone is at its bound
+    LAST_RESORT, // a peer sent us the session a moment before it heard that we take no more
+    FULL,        // at its capacity
+    PROMISED,    // full, if its pending flows are all confirmed
     HAS_ROOM,
 };
 
-INLINE enum standing standing_of_rank(u32 rank) {
-    return rank >> 16;
+INLINE s32 taken_at(const struct backend *backend) {
+    return backend->sessions + backend->reserved + backend->elsewhere;
 }
 
-INLINE bool must_refuse(const struct backend *backend) {
-    u32 taken = backend->sessions + backend->reserved;
-    return taken >= backend->max_sessions || (backend->strict && taken >= backend->capacity);
+INLINE s64 zone_bound(const struct zone *zone) {
+    return zone->ladder[RUNGS - 1].until;
 }
 
-INLINE u32 rank_of(const struct backend *backend, u32 now) {
-    u32 taken = backend->sessions + backend->reserved;
-    if (!backend->usable)
-        return INELIGIBLE << 16;
+INLINE bool is_zone_capped(const struct zone *zone) {
+    return zone->sessions + zone->sessions_offset >= zone_bound(zone);
+}
+
+INLINE bool must_refuse(const struct backend *backend, const struct zone *zone) {
+    s32 taken = taken_at(backend);
+    return taken >= backend->max_sessions || (backend->strict && taken >= backend->capacity) ||
+           (backend->zone && is_zone_capped(zone));
+}
+
+INLINE enum standing standing_of(const struct backend *backend, u32 now) {
+    s32 taken = taken_at(backend);
     if (taken >= backend->max_sessions)
-        return CAPPED << 16;
+        return CAPPED;
     if (taken >= backend->capacity)
-        return FULL << 16;
-    if (taken + backend->pending >= backend->capacity && now - backend->pending_since < PATIENCE)
-        return PROMISED << 16;
-    return HAS_ROOM << 16 | (u16)~backend->tier;
+        return FULL;
+    bool is_promised = taken + (s32)backend->pending >= backend->capacity;
+    return is_promised && now - backend->pending_since < PATIENCE ? PROMISED : HAS_ROOM;
 }
 
-INLINE void consider(struct candidate *best, u32 row, u32 now) {
+// Without a branch, or the verifier would follow each rung for each member.
+INLINE s64 zone_priority(const struct zone *zone) {
+    s64 sessions = zone->sessions + zone->sessions_offset + zone->pending + zone->pending_offset;
+    s64 placed = zone->placed + zone->placed_offset;
+    s64 priority = zone->ladder[RUNGS - 1].base + zone->ladder[RUNGS - 1].step * placed;
+#pragma unroll
+    for (int i = RUNGS - 2; i >= 0; i--) {
+        const struct rung *rung = &zone->ladder[i];
+        s64 applies = (sessions - rung->until) >> 63;
+        opaque(applies);
+        priority ^= (priority ^ (rung->base + rung->step * placed)) & applies;
+    }
+    return priority + zone->handicap;
+}
+
+INLINE void weigh_zone(struct candidate *it, const struct zone *zone) {
+    it->zone_priority = -zone_priority(zone);
+    if (is_zone_capped(zone))
+        it->standing = CAPPED;
+}
+
+INLINE bool outranks(const struct candidate *it, const struct candidate *best) {
+    if (it->standing != best->standing)
+        return it->standing > best->standing;
+    if (it->zone_priority != best->zone_priority)
+        return it->zone_priority > best->zone_priority;
+    return it->tier != best->tier ? it->tier > best->tier : it->score > best->score;
+}
+
+INLINE void consider(struct work *work, u32 row, u32 now, bool is_decisive) {
     struct backend *backend = backend_at(row);
-    if (!backend)
+    if (!row || !backend || (work->packet.is_handed_off ? backend->is_remote : !backend->usable))
         return;
-    u32 rank = rank_of(backend, now);
-    s64 taken = backend->sessions + backend->reserved + backend->pending;
-    s64 score = backend->merit - backend->step * taken;
-    if (rank > READ_ONCE(best->rank) || (rank == best->rank && score > READ_ONCE(best->score)))
-        *best = (struct candidate){score, rank, row};
+    // In `work`, where the verifier does not keep track of it.
+    struct candidate *it = &work->next;
+    it->standing = backend->usable ? standing_of(backend, now) : LAST_RESORT;
+    it->zone_priority = 0;
+    barrier();
+    struct zone *zone = backend->zone ? zone_at(backend->zone) : NULL;
+    if (zone)
+        weigh_zone(it, zone);
+    barrier();
+    it->tier = it->standing != HAS_ROOM ? 0 : is_decisive ? DECISIVE : -(s64)backend->tier;
+    it->score = backend->merit - (s64)backend->step * (taken_at(backend) + (s32)backend->pending);
+    it->row = row;
+    barrier();
+    if (outranks(it, &work->best))
+        work->best = *it;
+}
+
+INLINE bool has_found_room(struct work *work) {
+    return READ_ONCE(work->best.standing) == HAS_ROOM;
 }
 
 INLINE struct page *page_at(u64 group, u32 bank, u32 page) {
@@ -79,9 +131,9 @@ INLINE void draw_from_table(struct work *work, const struct group *group, u32 no
                                                            : scale(bits >> 32, table->slots);
         struct page *page = page_at(number, table->bank, slot / PAGE_ROWS);
         if (page)
-            consider(&work->best, page->rows[slot % PAGE_ROWS], now);
-        if (READ_ONCE(group->method) != METHOD_BEST_DRAW &&
-            standing_of_rank(READ_ONCE(work->best.rank)) == HAS_ROOM)
+            consider(work, page->rows[slot % PAGE_ROWS], now,
+                     READ_ONCE(group->method) != METHOD_BEST_DRAW);
+        if (READ_ONCE(work->best.tier) == DECISIVE)
             return;
     }
 }
@@ -101,7 +153,7 @@ INLINE void compare_page(struct work *work, const struct group *group, u32 numbe
             break;
         index -= members & (s64)(members - 1 - index) >> 63; // wraps, without a branch
         opaque(index);
-        consider(&work->best, page->rows[index % PAGE_ROWS], now);
+        consider(work, page->rows[index % PAGE_ROWS], now, false);
     }
 }
 
@@ -125,14 +177,14 @@ INLINE int open_flow(context *ctx, struct work *work, u32 binding) {
 }
 
 INLINE int start_choosing(context *ctx, struct work *work) {
-    work->best.rank = work->pages_compared = work->has_drawn = 0;
-    work->best.score = 0;
+    work->best.standing = INELIGIBLE;
+    work->pages_compared = work->has_drawn = work->best.tier = 0;
     work->first_page = chance() >> 1;
     return go(ctx, STAGE_CHOOSE);
 }
 
 INLINE int settle_for_best(context *ctx, struct work *work, const struct group *group) {
-    enum standing standing = standing_of_rank(work->best.rank);
+    enum standing standing = work->best.standing;
     if (standing == INELIGIBLE)
         return refuse(ctx, work, DROP_NO_BACKEND);
     if (group->when_full == WHEN_FULL_WAIT && standing != HAS_ROOM)
@@ -142,7 +194,8 @@ INLINE int settle_for_best(context *ctx, struct work *work, const struct group *
 
     u32 binding = binding_number(&work->frontend.route, work->best.row);
     if (!binding) { // the table is a moment older than the group
-        work->best.rank = work->pages_compared = 0;
+        work->best.standing = INELIGIBLE;
+        work->pages_compared = 0;
         return go(ctx, STAGE_CHOOSE);
     }
     if (work->frontend.affinity && !work->keeps_affinity)
@@ -150,6 +203,15 @@ INLINE int settle_for_best(context *ctx, struct work *work, const struct group *
     return open_flow(ctx, work, binding);
 }
 
+INLINE bool uses_table(const struct work *work, const struct group *group) {
+    if (group->method == METHOD_BEST_DRAW)
+        return group->members > SMALL_GROUP && !group->has_zones;
+    if (group->method == METHOD_TURN)
+        return !work->packet.is_handed_off; // the peer has taken the turn already
+    return group->method != METHOD_COMPARE;
+}
+
+// Each run takes one step.
 int stage_choose(context *ctx) {
     struct work *work = work_of(ctx);
     if (!work)
@@ -159,20 +221,18 @@ int stage_choose(context *ctx) {
     if (!group || !group->members)
         return refuse(ctx, work, DROP_NO_BACKEND);
 
-    u32 now = ticks();
-    bool draws = group->method == METHOD_BEST_DRAW ? group->members > SMALL_GROUP
-                                                   : group->method != METHOD_COMPARE;
-    if (draws && !work->has_drawn) {
+    // Draws might miss the zone whose turn it is, so with zones all members are compared first.
+    u32 page_count = (group->members + PAGE_ROWS - 1) / PAGE_ROWS;
+    bool compares = work->pages_compared < page_count && work->pages_compared < MOST_PAGES &&
+                    (group->has_zones || !has_found_room(work));
+    if (!work->has_drawn && uses_table(work, group) && !(group->has_zones && compares)) {
         work->has_drawn = true;
-        draw_from_table(work, group, now);
+        draw_from_table(work, group, ticks());
+    } else if (compares) {
+        compare_page(work, group, (work->first_page + work->pages_compared++) % page_count,
+                     ticks());
+    } else {
+        return settle_for_best(ctx, work, group);
     }
-    if (standing_of_rank(READ_ONCE(work->best.rank)) != HAS_ROOM) {
-        u32 page_count = (group->members + PAGE_ROWS - 1) / PAGE_ROWS;
-        compare_page(work, group, (work->first_page + work->pages_compared++) % page_count, now);
-        if (standing_of_rank(READ_ONCE(work->best.rank)) != HAS_ROOM &&
-            work->pages_compared < MOST_PAGES &&
-            work->pages_compared * PAGE_ROWS < READ_ONCE(group->members))
-            return go(ctx, STAGE_CHOOSE);
-    }
-    return settle_for_best(ctx, work, group);
+    return go(ctx, STAGE_CHOOSE);
 }

@@ -7,10 +7,17 @@
 #include "answer.h"
 #include "claim.h"
 #include "errand.h"
+#include "neighbour.h"
+#include "peer.h"
 #include "relay.h"
+#include "sync.h"
 #include "update.h"
 
-#define PACKET_HOST 0
+enum {
+    PACKET_HOST,
+    PACKET_BROADCAST,
+    PACKET_MULTICAST
+};
 
 INLINE bool is_watched(const struct packet *packet) {
     return may_be_request(packet) || may_be_reply(packet);
@@ -23,6 +30,10 @@ INLINE int reject_malformed(const struct packet *packet, enum drop fault) {
     return is_ours && !packet->is_egress ? drop(fault) : VERDICT_PASS;
 }
 
+INLINE bool is_unicast(const struct __sk_buff *skb, const struct packet *packet) {
+    return packet->is_egress || skb->pkt_type == PACKET_HOST;
+}
+
 INLINE int handle_icmp(struct __sk_buff *skb, struct work *work) {
     struct packet *packet = &work->packet;
     bool is_v6 = packet->tuple.is_v6;
@@ -31,6 +42,10 @@ INLINE int handle_icmp(struct __sk_buff *skb, struct work *work) {
         (packet->layout.transport + sizeof(icmp) > packet->layout.end ||
          !LOAD(skb, packet->layout.transport, &icmp)))
         return reject_malformed(packet, DROP_TRUNCATED);
+    if (is_v6 && (icmp.type == SOLICITATION || icmp.type == ADVERTISEMENT))
+        return packet->is_egress ? VERDICT_PASS : handle_discovery(skb, packet);
+    if (!is_unicast(skb, packet))
+        return VERDICT_PASS;
     if (icmp.type == (is_v6 ? V6_ECHO : V4_ECHO)) {
         if (packet->is_egress || !has_role(&packet->tuple.destination, ROLE_VIRTUAL))
             return VERDICT_PASS;
@@ -62,6 +77,9 @@ int stage_parse(struct __sk_buff *skb) {
     }
     if (fault)
         return reject_malformed(packet, fault);
+    struct settings *settings = the_settings();
+    if (settings && is_signal(packet, settings))
+        return handle_signal(skb, work, settings);
     if (skb->tc_index != MARK_TO_REFUSE)
         return go(skb, STAGE_FIND);
     work->answer = ANSWER_REFUSAL;
@@ -77,17 +95,21 @@ INLINE int inspect(struct __sk_buff *skb, bool is_egress) {
     work->fault = parse_network(skb, &packet->tuple, &packet->layout, ETHERNET_LENGTH, is_v6);
     barrier();
     packet->is_egress = is_egress;
-    if (packet->tuple.protocol != icmp_protocol(packet->tuple.is_v6) && !is_watched(packet))
+    bool may_be_ours = is_watched(packet) || likely_roles(&packet->tuple.destination) & ROLE_POOL;
+    if (packet->tuple.protocol != icmp_protocol(packet->tuple.is_v6) &&
+        !(may_be_ours && is_unicast(skb, packet)))
         return VERDICT_PASS;
+    u8 mac[3];
+    packet->is_handed_off = LOAD(skb, SOURCE_MAC, &mac) && is_hand_off_mac(mac);
     packet->is_error = packet->is_refusal = packet->tcp_flags = work->errand_kind = 0;
     packet->is_aggregated = skb->gso_size;
     return go(skb, STAGE_PARSE);
 }
 
 int headroom_in(struct __sk_buff *skb) {
-    if (skb->tc_index == MARK_INGRESS_DONE || skb->pkt_type != PACKET_HOST)
+    if (skb->tc_index == MARK_INGRESS_DONE || skb->pkt_type > PACKET_MULTICAST)
         return VERDICT_PASS;
-    return inspect(skb, false);
+    return skb->protocol == ETHERTYPE_ARP ? handle_arp(skb) : inspect(skb, false);
 }
 
 int headroom_out(struct __sk_buff *skb) {

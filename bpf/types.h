@@ -32,10 +32,11 @@ enum flow_state {
     FLOW_BACKEND_FIN = 1 << 6,
     FLOW_CLIENT_RESET = 1 << 7,
     FLOW_BACKEND_RESET = 1 << 8,
-    FLOW_ABORTED = 1 << 9, // we ended it: evicted, or over a cap
-    FLOW_JOINS = 1 << 10,  // one session with its client's other flows
-    FLOW_LEADS = 1 << 11,  // a session of its own, which the client's other flows join
-    FLOW_STATE_BITS = 14,  // the rest of `status` is when the flow was last seen
+    FLOW_ABORTED = 1 << 9,  // we ended it: evicted, or over a cap
+    FLOW_JOINS = 1 << 10,   // one session with its client's other flows
+    FLOW_LEADS = 1 << 11,   // a session of its own, which the client's other flows join
+    FLOW_VOUCHED = 1 << 12, // a peer holds it, and will tell us when it ends
+    FLOW_STATE_BITS = 14,   // the rest of `status` is when the flow was last seen
 };
 
 // The VIP and the protocol are in the binding, which keeps a flow to a quarter of a cache line.
@@ -83,6 +84,7 @@ struct totals {
 enum delivery {
     DELIVERY_LOCAL = 1,
     DELIVERY_NAT,
+    DELIVERY_PEER, // handed, untouched, to the node whose address is the binding's `backend`
     // Traffic that goes straight to a backend is tracked only so that none of ours looks like it.
     DELIVERY_DIRECT_IN,  // from outside, to a local backend
     DELIVERY_DIRECT_OUT, // from this node, to a backend behind full NAT
@@ -91,12 +93,19 @@ enum delivery {
 enum hop_state {
     HOP_UNRESOLVED, // only the interface is known
     HOP_STACK,      // the interface takes no frames from XDP
+    HOP_TUNNEL,     // to a peer, through our VXLAN device
     HOP_READY,
+};
+
+enum abandonment {
+    ABANDONED_UNLESS_VOUCHED = 1, // the peer may have chosen another backend than we did
+    ABANDONED,
 };
 
 struct hop {
     u32 macs[3]; // destination, then source
     u32 ifindex;
+    u32 own_mac; // the end of the interface's own, which a hand-off's source is not
     u16 mtu;
     u8 state;
     u8 padding;
@@ -109,13 +118,13 @@ struct binding {
     u8 protocol;
     bool is_v6;
     u8 delivery;
-    bool abandoned; // the backend has failed or was removed
+    u8 abandoned;   // the backend has failed or was removed
     u16 port_shift; // the backend's port less the Service's, in host order
     u16 row;
     u64 service;
     struct hop hop;
     u32 flows;
-    u32 padding[2];
+    u32 padding;
 };
 
 struct backend {
@@ -123,16 +132,34 @@ struct backend {
     u64 identity;
     s64 merit;
     u32 step;
-    u32 capacity;
-    u32 max_sessions;
+    s32 capacity;
+    s32 max_sessions;
     u32 reserved;
-    u16 tier;
+    s32 elsewhere; // with `sessions`, makes the count of the whole pool
+    u16 tier, zone;
     bool usable;
     bool strict; // refuses sessions past its capacity
+    bool is_remote;
+    u8 padding[5];
     // Written here, under the flow lock.
     u32 sessions, pending;
     u32 pending_since; // when `pending` last rose from zero
     u32 started, attempts, accepted, refused;
+};
+
+#define RUNGS 4
+struct rung {
+    s64 until, base, step;
+};
+
+// Backends that a policy counts together. `Zones` in dispatcher/model/plan.py states the rule.
+struct zone {
+    struct rung ladder[RUNGS];
+    // Kept here between ticks. The daemon's offsets make the first two the sums over the zone's
+    // backends, and `placed` their total at the last tick plus all that was placed since.
+    s32 sessions, pending, placed;
+    s32 sessions_offset, pending_offset, placed_offset;
+    s64 handicap;
 };
 
 struct traffic {
@@ -148,6 +175,7 @@ enum role {
     ROLE_LOCAL_BACKEND = 1 << 1,
     ROLE_NAT_BACKEND = 1 << 2,
     ROLE_VIRTUAL = 1 << 3, // a VIP that is not also one of the node's own addresses
+    ROLE_POOL = 1 << 4,    // where peers reach this node
 };
 
 // The roles of all known addresses, by their last 16 bits: other traffic passes after one load.
@@ -216,7 +244,8 @@ enum when_full {
 struct group {
     u32 members;
     u8 method, when_full;
-    u16 padding;
+    bool has_zones;
+    u8 padding;
 };
 
 // The daemon fills the bank that is not in use, then replaces this: a swap is atomic.
@@ -279,6 +308,35 @@ struct prefix_key {
 
 struct settings {
     u32 first_nat_port, nat_ports; // a range that wraps from 65535 to 1024
+    u32 neighbours_heard;          // counts ARP and NDP packets: a sign that the LAN is there
+    u32 yields;                    // counts the orders to yield a VIP that were obeyed
+    u64 daemon_seen;               // in ticks
+    u32 tunnel_exit;               // the uplink that takes what comes out of the tunnel
+    u32 route_table;     // where VIPs are kept for a routing daemon, so that `detach` finds them
+    u16 tunnel_token[3]; // what peers must put in a tunnelled frame's destination
+    u16 pool_port;       // 0 with no pool
+};
+
+// A VIP on an uplink's subnet, and our claim to it.
+struct vip {
+    u64 epoch, nonce;
+    u64 yield_token; // a peer that shows it has a higher claim
+    u32 ifindex;
+    bool is_owned, is_provisional;
+    u16 padding;
+};
+
+enum signal_kind {
+    SIGNAL_PROBE = 1,
+    SIGNAL_ECHO,
+    SIGNAL_YIELD,
+};
+
+// The datagrams that a peer's datapath deals with, even while its daemon is down.
+struct signal {
+    u64 kind;
+    u64 token;
+    struct address vip;
 };
 
 struct fragment_key {
@@ -325,6 +383,8 @@ enum drop {
     DROP_HOP_LIMIT,
     DROP_TOO_BIG,
     DROP_ORPHAN_FRAGMENT,
+    DROP_HANDED_OFF_TWICE,
+    DROP_BAD_TUNNEL,
     DROP_INTERNAL,
     DROP_SLOTS = 64,
 };
@@ -339,6 +399,7 @@ enum stage {
     STAGE_UPDATE,
     STAGE_RELAY,
     STAGE_ANSWER,
+    STAGE_SYNC,
     STAGE_DONE,
     STAGE_SLOTS = 16,
 };
@@ -351,10 +412,19 @@ struct sighting {
     u32 padding;
 };
 
+// In `flow_events`: a session's flow has begun or ended here.
+struct flow_event {
+    struct sighting sighting; // as it is now
+    u32 has_begun;
+    u32 has_expired;
+};
+
 enum errand_kind {
     ERRAND_PICK = 1, // choose a backend for `tuple`, or from `route` if that is given
     ERRAND_ABORT,    // end `sighting`
     ERRAND_ADOPT,    // insert `sighting` as it is: it comes from the table that this one replaces
+    ERRAND_VOUCH,    // the peer of `sighting`'s binding holds the flow of `tuple`
+    ERRAND_RETRACT,  // and now does not
 };
 
 struct errand {
@@ -382,6 +452,8 @@ struct build {
     enum flow_state flow_state;
     enum delivery delivery;
     enum hop_state hop_state;
+    enum abandonment abandonment;
+    enum signal_kind signal_kind;
     enum role role;
     enum affinity_mode affinity_mode;
     enum method method;

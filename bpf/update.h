@@ -10,6 +10,7 @@ struct books {
     struct flow *flow;
     struct binding *binding;
     struct backend *backend;
+    struct zone *zone;
     struct totals *totals;
     struct visit *visit;
 };
@@ -29,13 +30,16 @@ INLINE void recount_sessions(const struct books *books, u32 before, u32 after) {
         gained = sessions_of_visit(visit) - sessions;
     }
     books->backend->sessions += gained;
+    books->zone->sessions += gained;
     books->backend->started += gained == 1;
 }
 
 INLINE void recount(const struct books *books, u32 before, u32 after) {
     struct backend *backend = books->backend;
     recount_sessions(books, before, after);
-    backend->pending += flow_is_pending(after) - flow_is_pending(before);
+    u32 pending = flow_is_pending(after) - flow_is_pending(before);
+    backend->pending += pending;
+    books->zone->pending += pending;
     backend->accepted += has_gained(before, after, FLOW_ACCEPTED);
     u32 was_connected = has(before, FLOW_ACCEPTED) & has(before, FLOW_TCP);
     backend->refused += has_gained(before, after, FLOW_BACKEND_RESET) & ~was_connected;
@@ -45,11 +49,11 @@ INLINE void recount(const struct books *books, u32 before, u32 after) {
 // Pending flows never close a backend, so a burst's excess is refused here, as it is confirmed.
 INLINE bool is_over_cap(const struct books *books, u32 before, u32 after) {
     if (!(has_gained(before, after, FLOW_CONFIRMED) & flow_is_counted(after)) ||
-        is_direct(books->binding))
+        !is_held_here(books->binding))
         return false;
     bool joins_a_session = books->visit && sessions_of_visit(books->visit) &&
                            (before & FLOW_JOINS || !books->visit->leading);
-    return !joins_a_session && must_refuse(books->backend);
+    return !joins_a_session && must_refuse(books->backend, books->zone);
 }
 
 INLINE void erase(const struct books *books, struct work *work, struct spill *spill,
@@ -108,7 +112,7 @@ INLINE enum outcome commit(struct work *work, const struct books *books) {
     } else {
         if (after == STATUS_ENDED) {
             erase(books, work, spill, index);
-            after = before | FLOW_ABORTED;
+            after = before | FLOW_ABORTED; // off every count
         } else {
             if (is_over_cap(books, before, after)) {
                 after |= FLOW_ABORTED;
@@ -123,6 +127,17 @@ INLINE enum outcome commit(struct work *work, const struct books *books) {
     return outcome;
 }
 
+// If the ring is full, the next full exchange with our peers makes up for it.
+INLINE void report(const struct work *work, u32 before) {
+    bool has_ended = work->next_status == STATUS_ENDED;
+    bool is_established = !has_ended && flow_is_established(work->changing.flow.status);
+    if (is_established == flow_is_established(before))
+        return;
+    struct flow_event event = {work->changing, is_established,
+                               has_ended && work->then != STAGE_FIND};
+    flow_events.ringbuf_output(&event, sizeof(event), 0);
+}
+
 int stage_update(context *ctx) {
     struct work *work = work_of(ctx);
     if (!work)
@@ -134,7 +149,8 @@ int stage_update(context *ctx) {
         .totals = the_totals(),
     };
     books.backend = books.binding ? backend_at(books.binding->row) : NULL;
-    if (!books.flow || !books.backend || !books.totals)
+    books.zone = books.backend ? zone_at(books.backend->zone) : NULL;
+    if (!books.flow || !books.zone || !books.totals)
         return drop(DROP_INTERNAL);
 
     u32 before = it->flow.status;
@@ -150,10 +166,13 @@ int stage_update(context *ctx) {
     barrier();
     if (work->ends_visit)
         close_visit(&it->client, books.binding->row);
+    if (outcome <= REFUSED && is_held_here(books.binding))
+        report(work, before);
+    bool is_sync = work->errand_kind == ERRAND_VOUCH || work->errand_kind == ERRAND_RETRACT;
+    if (outcome == RACED && (work->then != STAGE_DONE || is_sync))
+        return go(ctx, STAGE_FIND);
     if (work->then == STAGE_DONE)
-        return work->errand_kind == ERRAND_ABORT ? finish_errand(work, outcome == CHANGED) : 0;
-    if (outcome == RACED)
-        return go(ctx, work->errand_kind ? STAGE_CLAIM : STAGE_FIND);
+        return work->errand_kind ? finish_errand(work, outcome == CHANGED) : VERDICT_PASS;
     if (work->then != STAGE_RELAY)
         return outcome == FROZEN ? drop(DROP_RESIZING) : go(ctx, work->then);
 

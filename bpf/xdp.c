@@ -1,4 +1,4 @@
-// The XDP hook: plain TCP and UDP, relayed by full NAT. tc takes whatever this leaves.
+// The XDP hook: plain TCP and UDP, relayed by full NAT or to a peer. tc takes whatever this leaves.
 
 #define IN_XDP 1
 
@@ -71,7 +71,7 @@ INLINE int hand_to_stages(struct xdp_md *ctx, const struct packet *packet) {
     struct work *work = work_of(ctx);
     if (!work)
         return XDP_DROP;
-    work->packet = (struct packet){packet->tuple, packet->layout, .tcp_flags = packet->tcp_flags};
+    work->packet = *packet;
     work->errand_kind = 0;
     return go(ctx, STAGE_FIND);
 }
@@ -88,15 +88,20 @@ INLINE int relay_routine(struct xdp_md *ctx, void *frame, void *end, bool is_v6,
     struct binding *binding = flow_guess(&flow, &packet.tuple, is_v6);
     if (unlikely(!binding))
         return go(ctx, STAGE_PARSE);
-    if (unlikely(binding->delivery != DELIVERY_NAT || !xdp_can_send(&binding->hop, &packet.layout)))
+    if (unlikely(!xdp_can_send(&binding->hop, &packet.layout))) // a local backend has no hop
         return XDP_PASS;
     if (unlikely(!request_is_routine(flow.status, &packet, ticks()) ||
                  (protocol == UDP && binding->abandoned)))
         return go(ctx, STAGE_PARSE);
 
-    struct tuple to;
-    request_tuple(&to, &flow, &packet.tuple.source, binding);
-    rewrite(frame, &packet.tuple, &to, is_v6, protocol);
+    if (likely(binding->delivery == DELIVERY_NAT)) {
+        struct tuple to;
+        request_tuple(&to, &flow, &packet.tuple.source, binding);
+        rewrite(frame, &packet.tuple, &to, is_v6, protocol);
+    } else if (unlikely(is_hand_off_mac(frame + SOURCE_MAC) ||
+                        *(u32 *)(frame + 2) != binding->hop.own_mac)) {
+        return go(ctx, STAGE_PARSE); // every node knows this flow, so only one may pass it on
+    }
     count_traffic(binding->row, false, 1, packet.layout.end);
     return transmit(ctx, frame, &binding->hop);
 }
@@ -125,15 +130,27 @@ int headroom_xdp(struct xdp_md *ctx) {
     return BY_PROTOCOL(relay_routine, ctx);
 }
 
+// A flooded frame reaches XDP when the interface is promiscuous, as a veth always is.
+INLINE bool is_for_another_host(struct xdp_md *ctx) {
+    struct link *link = link_at(ctx->ingress_ifindex);
+    u16 *mac = frame_of(ctx);
+    if (!link || (void *)(mac + 3) > end_of(ctx))
+        return false;
+    u16 *ours = (u16 *)link->mac;
+    return (mac[0] ^ ours[0]) | (mac[1] ^ ours[1]) | (mac[2] ^ ours[2]);
+}
+
 INLINE int parse_for_stages(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
     struct packet packet = {};
-    return parse_plain(&packet, frame, end, is_v6, protocol) ? hand_to_stages(ctx, &packet)
-                                                             : XDP_PASS;
+    if (!parse_plain(&packet, frame, end, is_v6, protocol))
+        return XDP_PASS;
+    packet.is_handed_off = is_hand_off_mac(frame + SOURCE_MAC);
+    return hand_to_stages(ctx, &packet);
 }
 
 // Parsing again here spares the fast path from keeping what only the stages need.
 int stage_parse(struct xdp_md *ctx) {
-    return BY_PROTOCOL(parse_for_stages, ctx);
+    return is_for_another_host(ctx) ? XDP_PASS : BY_PROTOCOL(parse_for_stages, ctx);
 }
 
 INLINE int relay_found(struct xdp_md *ctx, struct work *work, bool is_v6) {
@@ -153,12 +170,14 @@ INLINE int relay_found(struct xdp_md *ctx, struct work *work, bool is_v6) {
         return XDP_PASS;
 
     void *frame = frame_of(ctx), *transport = frame + ETHERNET_LENGTH + ip_header_length(is_v6);
-    if (to->protocol == TCP && transport + sizeof(struct tcp) <= end_of(ctx))
-        rewrite(frame, &work->packet.tuple, to, is_v6, TCP);
-    else if (transport + sizeof(struct udp) <= end_of(ctx))
-        rewrite(frame, &work->packet.tuple, to, is_v6, UDP);
-    else
+    if (transport + sizeof(struct udp) > end_of(ctx))
         return XDP_PASS;
+    if (binding->delivery == DELIVERY_NAT) {
+        if (to->protocol == TCP && transport + sizeof(struct tcp) <= end_of(ctx))
+            rewrite(frame, &work->packet.tuple, to, is_v6, TCP);
+        else
+            rewrite(frame, &work->packet.tuple, to, is_v6, UDP);
+    }
     count_traffic(binding->row, work->is_reply, 1, work->packet.layout.end);
     return transmit(ctx, frame, hop);
 }

@@ -5,18 +5,27 @@ import contextlib
 import logging
 import resource
 import time
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 
 from dispatcher.datapath import Datapath, PinDirectory
-from dispatcher.model.claims import Claims
 from dispatcher.model.config import Desired
 from dispatcher.model.errors import ConflictError, HeadroomError, HostError, NotFoundError
 from dispatcher.model.load import Report
-from dispatcher.model.plan import Member, Roster
 from dispatcher.model.service import Address, Override, Service
-from dispatcher.model.status import FlowPage, NodeStatus, Placement, ServiceStatus, Traffic
+from dispatcher.model.status import (
+    FlowPage,
+    NodeStatus,
+    PeerStatus,
+    Placement,
+    ServiceStatus,
+    Traffic,
+)
 from dispatcher.pacing import Every
+from dispatcher.pool import PoolNode
+from dispatcher.pool.messages import Eviction, Overrides, Written
+from dispatcher.registry import Registry
 from dispatcher.sources import Source
 from dispatcher.sources.merge import Merger
 from dispatcher.sources.rest import RestStore
@@ -26,7 +35,7 @@ log = logging.getLogger(__name__)
 
 TICK = 0.1
 _STALLED_AFTER = 10.0
-_FIRST_PROBES_SECONDS = 1.5  # how long a start waits, so that it sends nothing to a dead backend
+_FIRST_NEWS_SECONDS = 1.5  # how long a start waits for probes and peers, not to plan blind
 
 
 class Daemon:
@@ -36,16 +45,15 @@ class Daemon:
     _rest: RestStore
     _merger: Merger
     _datapath: Datapath
+    _pool: PoolNode
     _steering: Steering
+    _registry: Registry
 
     def __init__(self, source: Source, *, state_dir: Path, pin_dir: Path) -> None:
         self._source, self._state_dir, self._pin_dir = source, state_dir, pin_dir
         self._is_live = False
         self._changed = asyncio.Event()
         self._changing = asyncio.Lock()
-        self._claims = Claims()
-        self._served: dict[str, Service] = {}
-        self._refused: dict[str, str] = {}
         self._settings_problem: str | None = None
         self._logged: dict[str, str] = {}
         self._version = version("headroom-lb")
@@ -58,21 +66,24 @@ class Daemon:
                 async with asyncio.TaskGroup() as tasks:
                     tasks.create_task(self._source.follow(self._receive))
                     await self._start(pins, tasks)
-                    tasks.create_task(self._tick_forever())
-                    tasks.create_task(self._follow_changes())
-                    tasks.create_task(self._do_chores())
-            except* HeadroomError as errors:
+                    for job in (
+                        self._tick_forever,
+                        self._follow_changes,
+                        self._follow_peers,
+                        self._do_chores,
+                    ):
+                        tasks.create_task(job())
+            except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             finally:
                 if self._is_live:
+                    self._pool.close()
                     await self._steering.save()
 
     @property
     def ready(self) -> bool:
-        if not self._is_live:
-            return False
-        attachments = self._datapath.network.uplinks.attachments.values()
-        return any(each.mode != "none" for each in attachments)
+        attachments = self._datapath.network.uplinks.attachments if self._is_live else {}
+        return any(each.mode != "none" for each in attachments.values())
 
     @property
     def healthy(self) -> bool:
@@ -87,6 +98,9 @@ class Daemon:
             version=self._version,
             ready=self.ready,
             attachments=tuple(self._datapath.network.uplinks.attachments.values()),
+            draining=self._pool.register.draining,
+            sessions=self._datapath.catalog.rows.sessions_held(),
+            vips=self._pool.vips,
             flows=held,
             transient_flows=max(0, flows - held),
             max_flows=table.max_flows,
@@ -94,20 +108,22 @@ class Daemon:
             problems=self._problems(),
         )
 
-    def service_names(self) -> list[str]:
+    def peers(self) -> list[PeerStatus]:
         self._require_live()
-        return sorted(self._served)
+        return self._pool.peers()
+
+    def service_names(self) -> list[str]:
+        return sorted(self._require_live().served)
 
     def service(self, name: str) -> ServiceStatus:
-        roster = self._roster(name)
-        if self._steering.is_behind:
-            self._steering.tick(time.monotonic())
+        roster = self._require_live().roster(name)
+        self._catch_up()
         backends = self._steering.describe(roster, self._merger.overrides_of(name))
         is_rest = name in self._rest.services and name not in self._desired.services
         return ServiceStatus(
             name=name,
             source="rest" if is_rest else self._source.name,
-            spec=self._rest.services[name] if is_rest else roster.service,
+            spec=self._merger.as_written(roster.service),
             sessions=sum(each.sessions for each in backends),
             backends=tuple(backends),
         )
@@ -116,17 +132,31 @@ class Daemon:
         self._require_live()
         totals = self._datapath.catalog.rows.traffic().sum(axis=1).tolist()
         return [
-            Traffic(service=name, backend=each.backend.name, packets=packets, bytes=size)
+            Traffic(
+                service=name,
+                backend=each.backend.name,
+                packets=totals[row][0],
+                bytes=totals[row][1],
+            )
             for row, (name, each) in self._datapath.catalog.owners.items()
-            for packets, size in [totals[row]]
         ]
 
+    def flows(
+        self, *, service: str | None, client: Address | None, cursor: int, limit: int
+    ) -> FlowPage:
+        registry = self._require_live()
+        if service:
+            registry.roster(service)
+        return self._datapath.sessions.page(
+            service=service, client=client, cursor=cursor, limit=limit
+        )
+
     async def put_service(self, service: Service) -> None:
-        self._require_live()
+        registry = self._require_live()
         self._require_own(service.name)
         async with self._changing:
             try:
-                await self._serve(self._merger.override(service))
+                await registry.serve(self._merger.override(service))
                 await asyncio.to_thread(self._rest.put_service, service)
             finally:
                 await self._reconcile()
@@ -140,34 +170,31 @@ class Daemon:
             await self._reconcile()
 
     def push_load(self, service: str, backend: str, report: Report) -> None:
-        self._steering.load.push(self._member(service, backend).row, report)
+        self._steering.push(self._require_live().member(service, backend), report)
 
     async def set_override(self, service: str, backend: str, override: Override | None) -> None:
-        self._require_live()
+        registry = self._require_live()
         if override or (service, backend) not in self._rest.overrides:
-            self._member(service, backend)
+            registry.member(service, backend)
+        written = self._pool.register.write(self._desired.settings.node, service, backend, override)
+        await self._take_overrides([written])
+
+    async def drain_node(self, is_draining: bool) -> None:
+        self._require_live()
         async with self._changing:
-            await asyncio.to_thread(self._rest.set_override, service, backend, override)
-            await self._reconcile()
+            await asyncio.to_thread(self._pool.register.set_draining, is_draining)
+        self._steering.tick(time.monotonic())
 
     def place(self, service: str, *, client: Address | None, port: int | None) -> Placement:
-        self._roster(service)
+        self._require_live().roster(service)
         return self._datapath.sessions.place(
             service, client=client, port=port, now=time.monotonic()
         )
 
-    def flows(
-        self, *, service: str | None, client: Address | None, cursor: int, limit: int
-    ) -> FlowPage:
-        self._require_live()
-        if service:
-            self._roster(service)
-        return self._datapath.sessions.page(
-            service=service, client=client, cursor=cursor, limit=limit
-        )
-
     def evict(self, service: str, *, client: Address) -> int:
-        self._roster(service)
+        """Returns the flows that were ended here. Each peer ends its own."""
+        self._require_live().roster(service)
+        self._pool.tell(Eviction(service=service, client=client))
         return self._datapath.sessions.evict_client(service, client)
 
     def _receive(self, desired: Desired) -> None:
@@ -177,111 +204,109 @@ class Daemon:
     async def _start(self, pins: PinDirectory, tasks: asyncio.TaskGroup) -> None:
         """Until the last step, whatever an earlier daemon left goes on serving as it was."""
         await self._changed.wait()
+        settings = self._desired.settings
         self._rest = RestStore(self._state_dir)
         self._merger = Merger(self._rest)
-        self._datapath = await Datapath.open(pins, self._desired.settings)
-        self._steering = Steering(self._datapath, self._state_dir)
-        for part in (self._datapath, self._steering.load, self._steering.health):
+        datapath = self._datapath = await Datapath.open(pins, settings)
+        self._pool = PoolNode(
+            settings,
+            self._state_dir,
+            vips=datapath.vips,
+            journal=datapath.journal,
+            ways=datapath.network.peers,
+        )
+        self._steering = Steering(datapath, self._pool, self._state_dir)
+        self._registry = Registry(datapath, self._steering)
+        for part in (datapath, self._steering.load, self._steering.health):
             tasks.create_task(part.run())
         await self._reconcile()
-        deadline = time.monotonic() + _FIRST_PROBES_SECONDS
-        while not self._steering.health.settled and time.monotonic() < deadline:
+        await self._pool.keep_up(settings, datapath.network.segments, time.monotonic())
+        deadline = time.monotonic() + _FIRST_NEWS_SECONDS
+        while time.monotonic() < deadline and not (
+            self._steering.health.settled and self._pool.has_heard_all
+        ):
             await asyncio.sleep(0.01)
         self._steering.tick(time.monotonic())
-        await self._datapath.go_live()
+        await datapath.go_live()
         self._is_live = True
-        log.info("serving %d Services", len(self._served))
+        self._pool.go_live()
+        log.info("ready; Services: %d", len(self._registry.served))
 
     async def _tick_forever(self) -> None:
         while True:
-            await asyncio.sleep(TICK - time.monotonic() % TICK)
-            self._steering.tick(time.monotonic())
+            self._steering.tick(await _next_tick())
 
     async def _follow_changes(self) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
             async with self._changing:
-                await self._reconcile()
                 self._steering.health.configure(self._desired.settings.fencing)
                 try:
-                    await self._datapath.configure(self._desired.settings)
+                    moved = await self._datapath.configure(self._desired.settings)
                     self._settings_problem = None
                 except HeadroomError as error:
-                    self._settings_problem = str(error)
-            if any(self._logged.get(key) != text for key, text in self._desired.problems.items()):
+                    moved, self._settings_problem = [], str(error)
+                await self._reconcile(again=moved)
+            if not self._desired.problems.items() <= self._logged.items():
                 self._log_new_problems()
+
+    async def _follow_peers(self) -> None:
+        while True:
+            request = await self._pool.requests.get()
+            try:
+                if isinstance(request, Eviction):
+                    self._datapath.sessions.evict_client(request.service, request.client)
+                else:
+                    await self._take_overrides(request.written)
+            except HeadroomError as error:
+                log.warning("cannot keep an override from a peer: %s", error)
 
     async def _do_chores(self) -> None:
         every = Every()
         self._log_new_problems()
         while True:
-            await asyncio.sleep(TICK - time.monotonic() % TICK)
-            now = time.monotonic()
+            now = await _next_tick()
             async with self._changing:
                 if moved := await self._datapath.follow_host():
-                    await self._reconcile(again=set(moved))
+                    await self._reconcile(again=moved)
                 await self._datapath.keep_up(now)
+                network = self._datapath.network
+                await self._pool.keep_up(network.settings, network.segments, now)
             if every(0.5, now):
                 self._enforce_deadlines()
             if every(5, now):
-                if self._refused:  # room may have come free
+                if self._registry.refused:  # room may have come free
                     self._changed.set()
                 self._log_new_problems()
             if every(60, now):
                 await self._steering.save()
 
-    async def _reconcile(self, again: set[str] | None = None) -> None:
-        """Bring the kernel in line with the sources. A Service that fails keeps its last form."""
-        wanted = self._merger.merge(self._desired.services)
-        for name in self._served.keys() - wanted.keys():
-            self._withdraw(name)
-        changed = [
-            service
-            for name, service in wanted.items()
-            if (again and name in again) or service is not self._served.get(name)
-        ]
-        self._refused = {}
-        for service in changed:  # all first, since two Services may be swapping their ports
-            self._claims.remove(service.name)
-        for service in changed:
-            try:
-                await self._serve(service)
-            except HeadroomError as error:
-                self._refused[f"Service {service.name}"] = str(error)
-                self._keep_former(service.name)
-            await asyncio.sleep(0)
+    async def _reconcile(self, *, again: Collection[str] = ()) -> None:
+        await self._registry.reconcile(self._merger.merge(self._desired.services), again=set(again))
+        self._catch_up()
+
+    def _catch_up(self) -> None:
         if self._is_live and self._steering.is_behind:
             self._steering.tick(time.monotonic())
 
-    async def _serve(self, service: Service) -> None:
-        self._claims.add(service)
-        try:
-            self._steering.watch(await self._datapath.put(service))
-        except HeadroomError:
-            self._claims.remove(service.name)
-            self._keep_former(service.name)
-            raise
-        self._served[service.name] = service
-
-    def _keep_former(self, name: str) -> None:
-        if former := self._served.get(name):
-            try:
-                self._claims.add(former)
-            except HeadroomError:  # another Service has its ports by now
-                self._withdraw(name)
-
-    def _withdraw(self, name: str) -> None:
-        del self._served[name]
-        self._claims.remove(name)
-        self._datapath.remove(name)
-        self._steering.forget(name)
+    async def _take_overrides(self, written: Collection[Written]) -> None:
+        """What is news to us may be so to a peer that its author cannot reach."""
+        async with self._changing:
+            if news := tuple(filter(self._pool.register.is_news, written)):
+                for each in news:
+                    await asyncio.to_thread(
+                        self._rest.set_override, each.service, each.backend, each.override
+                    )
+                await self._reconcile()
+                self._pool.tell(Overrides(written=news))
+                await asyncio.to_thread(self._pool.register.accept, news)
 
     def _enforce_deadlines(self) -> None:
         for (service, backend), deadline in self._rest.deadlines.items():
             if deadline <= time.time():
                 with contextlib.suppress(NotFoundError):
-                    row = self._member(service, backend).row
+                    row = self._registry.member(service, backend).row
                     if ended := self._datapath.sessions.evict_all(row):
                         log.info("the deadline of %s on %s ended %d flows", service, backend, ended)
 
@@ -291,15 +316,13 @@ class Daemon:
             "REST state": self._rest.problem,
             "learned costs": self._steering.problem,
         }
-        shadowed = self._rest.services.keys() & self._desired.services.keys()
+        hidden = self._rest.services.keys() & self._desired.services.keys()
         return {
             **self._desired.problems,
-            **{
-                f"Service {name}": f"the {self._source.name}'s hides the one written over REST"
-                for name in shadowed
-            },
-            **self._refused,
+            **{f"Service {name}": "the one written over REST is hidden" for name in hidden},
+            **self._registry.refused,
             **self._datapath.problems(),
+            **self._pool.problems(),
             **{place: text for place, text in singles.items() if text},
         }
 
@@ -309,9 +332,10 @@ class Daemon:
             if logged.get(place) != text:
                 log.warning("%s", text if text.startswith(place) else f"{place}: {text}")
 
-    def _require_live(self) -> None:
+    def _require_live(self) -> Registry:
         if not self._is_live:
             raise HostError("the daemon is still starting")
+        return self._registry
 
     def _require_own(self, name: str) -> None:
         if name in self._desired.services:
@@ -319,14 +343,8 @@ class Daemon:
                 f"Service {name} comes from the {self._source.name}: change it there"
             )
 
-    def _roster(self, service: str) -> Roster:
-        self._require_live()
-        if service not in self._served:
-            raise NotFoundError(f"there is no Service named {service}")
-        return self._datapath.catalog.listings[service].roster
 
-    def _member(self, service: str, backend: str) -> Member:
-        for member in self._roster(service).members:
-            if member.backend.name == backend:
-                return member
-        raise NotFoundError(f"Service {service} has no backend named {backend}")
+async def _next_tick() -> float:
+    """On the clock's own beat, so that all who wait for it share one wake-up."""
+    await asyncio.sleep(TICK - time.monotonic() % TICK)
+    return time.monotonic()

@@ -1,20 +1,25 @@
 """The loop's body: readings, health and counts in; a plan out, to the kernel."""
 
 import asyncio
+import functools
 import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from dispatcher.datapath import Datapath
 from dispatcher.health import HealthMonitor
 from dispatcher.load import LoadMonitor
-from dispatcher.model.errors import HostError
-from dispatcher.model.load import Loads
-from dispatcher.model.plan import Counts, Member, Roster
+from dispatcher.model.errors import ConflictError, HostError
+from dispatcher.model.load import Loads, Report
+from dispatcher.model.plan import Counts, Delivery, Member, Plan, Roster
 from dispatcher.model.service import Override
-from dispatcher.model.status import BackendStatus, Verdict
+from dispatcher.model.status import BackendState, BackendStatus, Verdict
 from dispatcher.placement import Placer
+from dispatcher.pool import PoolNode
+from dispatcher.pool.reports import pooled_shares
 from dispatcher.state import StateFile
 
 log = logging.getLogger(__name__)
@@ -25,9 +30,11 @@ _LEARNED_VERSION = 1
 class Steering:
     counts: Counts
     _loads: Loads
+    _plan: Plan
 
-    def __init__(self, datapath: Datapath, state_dir: Path) -> None:
-        self._datapath = datapath
+    def __init__(self, datapath: Datapath, pool: PoolNode, state_dir: Path) -> None:
+        self._datapath, self._pool = datapath, pool
+        self._unready: dict[str, list[int]] = {}
         self._learned = StateFile(state_dir / "learned.json", _LEARNED_VERSION)
         self.load, self.health = LoadMonitor(), HealthMonitor()
         self._placer = Placer(self._learned.load())
@@ -37,20 +44,39 @@ class Steering:
         self.ticked_at = 0.0
 
     def watch(self, roster: Roster) -> None:
-        for watcher in (self.load, self.health, self._placer):
-            watcher.watch(roster)
+        # A peer measures and checks its own backends.
+        ours = tuple(each for each in roster.members if each.delivery is not Delivery.PEER)
+        for monitor in (self.load, self.health):
+            monitor.watch(replace(roster, members=ours))
+        self._placer.watch(roster)
+        self._pool.watch(roster)
+        self._unready.pop(roster.service.name, None)
+        if unready := [each.row for each in roster.members if not each.backend.ready]:
+            self._unready[roster.service.name] = unready
         self.is_behind = True
 
     def forget(self, service: str) -> None:
-        for watcher in (self.load, self.health, self._placer):
+        for watcher in (self.load, self.health, self._placer, self._pool):
             watcher.forget(service)
+        self._unready.pop(service, None)
         self.is_behind = True
+
+    def push(self, member: Member, report: Report) -> None:
+        if member.delivery is Delivery.PEER:
+            name, node = member.backend.name, member.backend.node
+            raise ConflictError(f"{name} lives behind {node}: push its load to that node")
+        self.load.push(member.row, report)
 
     def tick(self, now: float) -> None:
         self.counts = self._datapath.catalog.rows.counts()
         self._loads = self.load.sample(len(self.counts.sessions), now)
         up = self.health.sample(self.counts, now)
-        self._datapath.publish(self._placer.tick(now, self._loads, self.counts, up))
+        for rows in self._unready.values():
+            up[rows] = False
+        place = functools.partial(self._placer.tick, now, self._loads)
+        self._plan = self._pool.decide(place, self.counts, self._loads, up, now)
+        self._datapath.publish(self._plan)
+        self._pool.review()
         self.is_behind, self.ticked_at = False, now
         for row in self._placer.evictions(now):
             service, member = self._datapath.catalog.owners[row]
@@ -68,28 +94,51 @@ class Steering:
     def describe(self, roster: Roster, overrides: dict[str, Override]) -> list[BackendStatus]:
         """As of the last tick, but for the sessions, which are as of now."""
         verdicts = self._placer.verdicts(roster.service.name)
-        return [
-            self._describe(roster, each, verdicts[each.row], overrides.get(each.backend.name))
-            for each in roster.members
-        ]
+        shares = {row: each.share * bool(self._plan.usable[row]) for row, each in verdicts.items()}
+        if any(each.delivery is Delivery.PEER for each in roster.members):
+            shares = dict(
+                zip(verdicts, pooled_shares(self._plan, self.counts, list(verdicts)), strict=True)
+            )
+        total = sum(shares.values()) or 1
+        rules = list(enumerate(roster.service.policy.rules, 1))
+        statuses = []
+        for member in roster.members:
+            row, backend = member.row, member.backend
+            facts = vars(verdicts[row]) | self._observed(member, verdicts[row])
+            statuses.append(
+                BackendStatus(
+                    **facts | {"share": shares[row] / total},
+                    name=backend.name,
+                    addresses=tuple(map(str, backend.addresses)),
+                    delivery=member.delivery,
+                    weight=backend.weight,
+                    override=overrides.get(backend.name),
+                    sessions=self._datapath.catalog.rows.sessions(row),
+                    rules=tuple(
+                        n for n, rule in rules if rule.backends.items() <= backend.labels.items()
+                    ),
+                )
+            )
+        return statuses
 
-    def _describe(
-        self, roster: Roster, member: Member, verdict: Verdict, override: Override | None
-    ) -> BackendStatus:
-        row, backend = member.row, member.backend
+    def _observed(self, member: Member, verdict: Verdict) -> dict[str, Any]:
+        row = member.row
+        if member.delivery is Delivery.PEER:
+            unknown: dict[str, Any] = {"load": {}, "load_age": None, "load_problems": ()}
+            told = unknown | self._pool.describe(row, member.backend.node or "")
+            is_ours_to_say = verdict.state is BackendState.DRAINING or told["health"] == "failing"
+            return (
+                told | {"state": verdict.state, "reason": verdict.reason}
+                if is_ours_to_say
+                else told
+            )
         taken = self._loads.taken[row][~np.isnan(self._loads.usage[row])].tolist()
-        rules = enumerate(roster.service.policy.rules, 1)
-        return BackendStatus(
-            **vars(verdict),
-            name=backend.name,
-            addresses=tuple(map(str, backend.addresses)),
-            delivery=member.delivery,
-            weight=backend.weight,
-            override=override,
-            sessions=self._datapath.catalog.rows.sessions(row),
-            load=self._loads.known(row),
-            load_age=round(max(0, self.ticked_at - min(taken)), 2) if taken else None,
-            load_problems=self.load.problems(row),
-            health=self.health.describe(row),
-            rules=tuple(n for n, rule in rules if rule.backends.items() <= backend.labels.items()),
-        )
+        facts = {
+            "load": self._loads.known(row),
+            "load_age": round(max(0, self.ticked_at - min(taken)), 2) if taken else None,
+            "load_problems": self.load.problems(row),
+            "health": self.health.describe(row) if member.backend.ready else "not ready",
+        }
+        if self._pool.register.draining and member.delivery is Delivery.LOCAL:
+            return facts | {"state": BackendState.DRAINING, "reason": "this node is draining"}
+        return facts

@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import IPvAnyAddress
 
-from api.routes import daemon_of
-from dispatcher.model.status import FlowPage, NodeStatus
+from api.routes import daemon_of, log_change
+from dispatcher.model.status import FlowPage, NodeStatus, PeerStatus
 
 router = APIRouter(prefix="/v1", tags=["node"])
 
@@ -15,6 +15,25 @@ router = APIRouter(prefix="/v1", tags=["node"])
 async def get_node(request: Request) -> NodeStatus:
     """Attachments and why, table use, drops by reason, and what needs an operator."""
     return daemon_of(request).node()
+
+
+@router.put("/node/drain", status_code=204)
+async def drain_node(request: Request) -> None:
+    """Hand over this node's VIPs, and send its backends no new sessions."""
+    await daemon_of(request).drain_node(True)
+    log_change(request, "the node was drained")
+
+
+@router.delete("/node/drain", status_code=204)
+async def undrain_node(request: Request) -> None:
+    await daemon_of(request).drain_node(False)
+    log_change(request, "the node was undrained")
+
+
+@router.get("/peers")
+async def list_peers(request: Request) -> list[PeerStatus]:
+    """Every node of the pool, this one too: its state, its VIPs and the age of its report."""
+    return daemon_of(request).peers()
 
 
 @router.get("/service-names")

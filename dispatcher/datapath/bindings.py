@@ -1,9 +1,9 @@
 """Bindings: the ways from a VIP to a backend. One that is no longer wanted outlives its flows."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from dispatcher.datapath.layouts import raw, unpack_address
 from dispatcher.datapath.ledger import Roles
 from dispatcher.datapath.maps import Maps
-from dispatcher.datapath.rows import Numbers, Rows
+from dispatcher.datapath.numbers import Numbers
+from dispatcher.datapath.rows import Rows
 
 NO_ADDRESS = bytes(16)
 _GRACE_SECONDS = 3.0  # a packet on its way, or a datagram's fragments, may still name it
@@ -33,6 +34,41 @@ class Hop(NamedTuple):
     ifindex: int
     mtu: int
     state: int
+    own_mac: bytes = bytes(6)
+
+
+class NextHops:
+    """The bindings that send packets to each address, and how they get there."""
+
+    def __init__(self, records: Any) -> None:
+        self._records = records
+        self._hops: dict[bytes, Hop] = {}
+        self.numbers: dict[bytes, set[int]] = {}
+
+    def add(self, address: bytes, number: int) -> None:
+        self.numbers.setdefault(address, set()).add(number)
+        if hop := self._hops.get(address):
+            self._write(number, hop)
+
+    def discard(self, address: bytes, number: int) -> None:
+        self.numbers[address].discard(number)
+        if not self.numbers[address]:
+            del self.numbers[address]
+
+    def set_hop(self, address: bytes, hop: Hop) -> None:
+        if self._hops.get(address) != hop:
+            self._hops[address] = hop
+            for number in self.numbers.get(address, ()):
+                self._write(number, hop)
+
+    def forget_hop(self, address: bytes) -> None:
+        self._hops.pop(address, None)
+
+    def _write(self, number: int, hop: Hop) -> None:
+        record = self._records[number].hop
+        record.macs = type(record.macs).from_buffer_copy(hop.macs)
+        record.ifindex, record.mtu, record.state = hop.ifindex, hop.mtu, hop.state
+        record.own_mac = int.from_bytes(hop.own_mac[2:], "little")
 
 
 class Bindings:
@@ -45,8 +81,12 @@ class Bindings:
         self._owners: Counter[int] = Counter()
         self._retired: dict[int, float] = {}
         self._failed = np.zeros(maps.backends.capacity, np.bool_)
-        self._hops: dict[bytes, Hop] = {}
-        self.by_nat_backend: defaultdict[bytes, set[int]] = defaultdict(set)
+        self._dead_peers: frozenset[bytes] = frozenset()
+        self.nat, self.peer = (NextHops(self._records) for _ in range(2))
+        self._hops = {
+            maps.constants["DELIVERY_NAT"]: self.nat,
+            maps.constants["DELIVERY_PEER"]: self.peer,
+        }
         for number in np.flatnonzero(self.array["protocol"]).tolist():
             fields = (getattr(self._records[number], name) for name in Binding._fields)
             values = (each if isinstance(each, int) else bytes(each) for each in fields)
@@ -58,6 +98,11 @@ class Bindings:
     def __getitem__(self, number: int) -> Binding | None:
         return self._by_number.get(number)
 
+    def held_here(self) -> NDArray[np.bool_]:
+        """Marks those whose sessions this node translates."""
+        ours = [self._constants["DELIVERY_LOCAL"], self._constants["DELIVERY_NAT"]]
+        return np.isin(self.array["delivery"], ours)
+
     def require_room(self, wanted: Iterable[Binding]) -> None:
         self.numbers.require(sum(binding not in self._known for binding in wanted))
 
@@ -65,7 +110,13 @@ class Bindings:
         number = self._known.get(binding) or self._create(binding)
         self._owners[number] += 1
         self._retired.pop(number, None)
-        self._records[number].abandoned = bool(self._failed[binding.row])
+        self._judge(number)
+        return number
+
+    def borrow(self, binding: Binding) -> int:
+        """A binding that lasts only as long as it has flows."""
+        number = self.acquire(binding)
+        self.release(number)
         return number
 
     def release(self, number: int) -> None:
@@ -80,17 +131,16 @@ class Bindings:
     def set_failed(self, failed: NDArray[np.bool_]) -> None:
         if np.array_equal(failed[1:], self._failed[1 : len(failed)]):
             return
-        self._failed[1 : len(failed)] = failed[1:]
-        records = self.array[: self.numbers.top]
-        abandoned = self._failed[records["row"]]
-        abandoned[list(self._retired)] = True
-        records["abandoned"] = abandoned & (records["row"] > 0)
+        rows = np.flatnonzero(failed[1:] != self._failed[1 : len(failed)]) + 1
+        self._failed[rows] = failed[rows]
+        for number in np.flatnonzero(np.isin(self.array["row"][: self.numbers.top], rows)).tolist():
+            self._judge(number)
 
-    def set_hop(self, backend: bytes, hop: Hop) -> None:
-        if self._hops.get(backend) != hop and backend in self.by_nat_backend:
-            self._hops[backend] = hop
-            for number in self.by_nat_backend[backend]:
-                self._write_hop(number, hop)
+    def set_dead_peers(self, addresses: frozenset[bytes]) -> None:
+        changed, self._dead_peers = addresses ^ self._dead_peers, addresses
+        for address in changed:
+            for number in self.peer.numbers.get(address, ()):
+                self._judge(number)
 
     def collect(self, now: float) -> None:
         for number, since in list(self._retired.items()):
@@ -103,28 +153,33 @@ class Bindings:
         for name, value in zip(Binding._fields, binding, strict=True):
             setattr(record, name, raw(value) if isinstance(value, bytes) else value)
         record.is_v6 = unpack_address(binding.vip).version == 6
-        if hop := self._hops.get(binding.backend):
-            self._write_hop(number, hop)
         self._remember(number, binding)
         return number
 
-    def _write_hop(self, number: int, hop: Hop) -> None:
-        record = self._records[number].hop
-        record.macs = type(record.macs).from_buffer_copy(hop.macs)
-        record.ifindex, record.mtu, record.state = hop.ifindex, hop.mtu, hop.state
+    def _judge(self, number: int) -> None:
+        """Say whether the binding's UDP flows should be placed afresh."""
+        binding = self._by_number[number]
+        is_lost = binding.row and (self._failed[binding.row] or number in self._retired)
+        verdict = "ABANDONED"
+        if binding.delivery == self._constants["DELIVERY_PEER"]:
+            if binding.backend in self._dead_peers:
+                is_lost = True
+            else:
+                verdict = "ABANDONED_UNLESS_VOUCHED"
+        self._records[number].abandoned = self._constants[verdict] if is_lost else 0
 
     def _remember(self, number: int, binding: Binding) -> None:
         self._known[binding], self._by_number[number] = number, binding
         self._rows.hold(binding.row)
         for address, role in self._roles_of(binding):
             self._roles.acquire(address, role)
-        if binding.delivery == self._constants["DELIVERY_NAT"]:
-            self.by_nat_backend[binding.backend].add(number)
+        if hops := self._hops.get(binding.delivery):
+            hops.add(binding.backend, number)
 
     def _retire(self, number: int) -> None:
         del self._owners[number]
         self._retired[number] = time.monotonic()
-        self._records[number].abandoned = bool(self._by_number[number].row)
+        self._judge(number)
 
     def _free(self, number: int) -> None:
         binding = self._by_number.pop(number)
@@ -134,12 +189,14 @@ class Bindings:
         self._rows.release(binding.row)
         for address, role in self._roles_of(binding):
             self._roles.release(address, role)
-        self.by_nat_backend[binding.backend].discard(number)
-        if not self.by_nat_backend[binding.backend]:
-            del self.by_nat_backend[binding.backend]
-            self._hops.pop(binding.backend, None)
+        if hops := self._hops.get(binding.delivery):
+            hops.discard(binding.backend, number)
 
     def _roles_of(self, binding: Binding) -> list[tuple[bytes, int]]:
-        role = "ROLE_LOCAL_BACKEND" if binding.source == NO_ADDRESS else "ROLE_NAT_BACKEND"
-        roles = [(binding.backend, self._constants[role])]
-        return [*roles, (binding.vip, self._constants["ROLE_VIP"])] if binding.row else roles
+        roles = [(binding.vip, "ROLE_VIP")] if binding.service else []
+        if binding.delivery != self._constants["DELIVERY_PEER"]:
+            is_local = binding.source == NO_ADDRESS
+            roles.append(
+                (binding.backend, "ROLE_LOCAL_BACKEND" if is_local else "ROLE_NAT_BACKEND")
+            )
+        return [(address, self._constants[role]) for address, role in roles]

@@ -14,7 +14,7 @@ from dispatcher.datapath.routing import Frontend, Routing, digest, port_prefixes
 from dispatcher.datapath.rows import Rows
 from dispatcher.model.errors import NoRoomError
 from dispatcher.model.plan import Delivery, Member, Plan, Roster
-from dispatcher.model.service import Address, Affinity, Backend, Network, Protocol, Service
+from dispatcher.model.service import Address, Affinity, Backend, Network, Port, Protocol, Service
 
 PROTOCOL_NUMBERS = {Protocol.TCP: 6, Protocol.UDP: 17}
 _BITS_BEFORE_PORT = 128 + 8 + 8
@@ -27,6 +27,8 @@ class Reach(NamedTuple):
     delivery: Delivery
     sources: Mapping[Address, Address | None]
     """Each of its addresses that has a route, with this node's own if it takes full NAT."""
+    peer: Address | None = None
+    """The node that it lives behind."""
 
 
 class _Way(NamedTuple):
@@ -63,6 +65,8 @@ class Catalog:
         self.listings: dict[str, Listing] = {}
         self.owners: dict[int, tuple[str, Member]] = {}
         """The Service and the member in each row."""
+        self.names: dict[int, str] = {}
+        """Each Service's name, by its digest."""
 
     def put(
         self, service: Service, reach: Mapping[str, Reach], own_vips: Iterable[Address] = ()
@@ -72,8 +76,14 @@ class Catalog:
         ways = self._ways(routing)
         identities = {each.name: digest(service.name, each.name) for each in service.backends}
         self.rows.numbers.require(sum(not self.rows.find(each) for each in identities.values()))
-        rows = {name: self.rows.acquire(each, service.policy) for name, each in identities.items()}
-        members = (Member(rows[b.name], b, reach[b.name].delivery) for b in service.backends)
+        rows = {
+            name: self.rows.acquire(identity, service.policy, reach[name].delivery)
+            for name, identity in identities.items()
+        }
+        members = (
+            Member(rows[b.name], b, reach[b.name].delivery, identities[b.name])
+            for b in service.backends
+        )
         groups = {n: tuple(rows[b.name] for b in group) for n, group in routing.groups.items()}
         new = Listing(Roster(service, tuple(members), groups), routing)
         try:
@@ -127,8 +137,11 @@ class Catalog:
         self, listing: Listing, ways: list[_Way], rows: dict[str, int], reach: Mapping[str, Reach]
     ) -> None:
         owner = digest(listing.roster.service.name)
-        pairs = [self._bindings_for(way, rows[way.backend.name], owner, reach) for way in ways]
-        wanted = {binding for pair in pairs for binding in pair}
+        pairs = [
+            self._bindings_for(way, rows[way.backend.name], owner, reach[way.backend.name])
+            for way in ways
+        ]
+        wanted = {binding for pair in pairs for binding in pair if binding}
         self.bindings.require_room(wanted)
         numbers = {binding: self.bindings.acquire(binding) for binding in wanted}
         listing.bindings = list(numbers.values())
@@ -138,44 +151,35 @@ class Catalog:
             lanes[bytes(self._maps.lanes.key(way.lane, binding.row))] = number_key(
                 numbers[binding], 2
             )
-            port, role = way.frontend.port, "LOCAL" if direct.source == NO_ADDRESS else "NAT"
-            first = (port.port + binding.port_shift) % 65536
-            keys = self._frontend_keys(
-                direct.vip,
-                f"ROLE_{role}_BACKEND",
-                port.protocol,
-                first,
-                first + port.last - port.port,
-            )
-            value = bytes(self._maps.frontends.value(direct_binding=numbers[direct]))
-            frontends.update(dict.fromkeys(keys, value))
+            if direct:
+                keys = self._direct_keys(direct, way.frontend.port, binding.port_shift)
+                value = bytes(self._maps.frontends.value(direct_binding=numbers[direct]))
+                frontends.update(dict.fromkeys(keys, value))
         sources = dict(self._source_entries(listing.routing))
         listing.entries = {"lanes": lanes, "source_groups": sources, "frontends": frontends}
 
     def _bindings_for(
-        self, way: _Way, row: int, owner: int, reach: Mapping[str, Reach]
-    ) -> tuple[Binding, Binding]:
+        self, way: _Way, row: int, owner: int, reach: Reach
+    ) -> tuple[Binding, Binding | None]:
         """The binding from the VIP, and the one that tracks traffic straight to the backend."""
         vip, port = way.frontend.vip, way.frontend.port
-        sources = reach[way.backend.name].sources
-        address = next(each for each in sources if each.version == vip.version)
-        source = sources[address]
-        names = (
-            ("DELIVERY_NAT", "DELIVERY_DIRECT_OUT")
-            if source
-            else ("DELIVERY_LOCAL", "DELIVERY_DIRECT_IN")
-        )
-        delivery, direct = (self._constants[name] for name in names)
-        backend = pack_address(address)
-        ends = (
-            backend,
-            pack_address(source) if source else NO_ADDRESS,
-            PROTOCOL_NUMBERS[port.protocol],
-        )
+        protocol = PROTOCOL_NUMBERS[port.protocol]
+        delivery = self._constants[f"DELIVERY_{reach.delivery.name}"]
         shift = ((way.backend.port_for(port) or 0) - port.port) % 65536
-        return (
-            Binding(pack_address(vip), *ends, delivery, shift, row, owner),
-            Binding(backend, *ends, direct, 0, 0, 0),
+        address = next(each for each in reach.sources if each.version == vip.version)
+        backend, source = pack_address(reach.peer or address), reach.sources[address]
+        ends = backend, pack_address(source) if source else NO_ADDRESS, protocol
+        binding = Binding(pack_address(vip), *ends, delivery, shift, row, owner)
+        if reach.peer:
+            return binding, None
+        direct = self._constants["DELIVERY_DIRECT_OUT" if source else "DELIVERY_DIRECT_IN"]
+        return binding, Binding(backend, *ends, direct, 0, 0, 0)
+
+    def _direct_keys(self, direct: Binding, port: Port, shift: int) -> Iterator[bytes]:
+        role = "ROLE_LOCAL_BACKEND" if direct.source == NO_ADDRESS else "ROLE_NAT_BACKEND"
+        first = (port.port + shift) % 65536
+        return self._frontend_keys(
+            direct.vip, role, port.protocol, first, first + port.last - port.port
         )
 
     def _vip_frontends(self, listing: Listing, owner: int) -> Iterator[tuple[bytes, bytes]]:
@@ -221,8 +225,9 @@ class Catalog:
         before, after = (each.entries if each else {} for each in (old, new))
         for member in old.roster.members if old else ():
             del self.owners[member.row]
+        self.names.pop(digest(name), None)
         if new:
-            self.listings[name] = new
+            self.listings[name], self.names[digest(name)] = new, name
             self.owners.update((member.row, (name, member)) for member in new.roster.members)
             for map_name, ledger in self._ledgers.items():
                 if map_name == "source_groups":  # after the lanes that their members need

@@ -12,11 +12,12 @@ from dispatcher.datapath.build import PinDirectory
 from dispatcher.datapath.catalog import Catalog, Reach
 from dispatcher.datapath.flows import FlowTable
 from dispatcher.datapath.fragments import EarlyFragments
+from dispatcher.datapath.journal import Journal
 from dispatcher.datapath.layouts import pack_address
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.network import Network
 from dispatcher.datapath.sessions import Sessions
-from dispatcher.datapath.uplinks import Uplinks
+from dispatcher.datapath.vips import Vips
 from dispatcher.model.config import NodeSettings
 from dispatcher.model.errors import NoRoomError
 from dispatcher.model.plan import Plan, Roster
@@ -39,7 +40,14 @@ class Datapath:
         self._maps = Maps((staging or pins.path) / "maps")
         self.catalog = Catalog(self._maps)
         self.network = Network(self._maps, self.catalog, settings)
-        self.sessions = Sessions(self._maps, self.catalog, FlowTable(staging or pins.path))
+        self.sessions = Sessions(
+            self._maps,
+            self.catalog,
+            self._table_in(pins.path if pins.running_build() or not staging else staging),
+        )
+        self.journal = Journal(self._maps, self.catalog, self.sessions)
+        self.vips = Vips(self._maps, self.network.host.netlink)
+        [self._kernel_settings] = self._maps.settings.share()
         self._fragments = EarlyFragments(self._maps)
         self._reaches: dict[str, dict[str, Reach]] = {}
         self._own_vips: dict[str, set[Address]] = {}
@@ -53,11 +61,14 @@ class Datapath:
         datapath = cls(pins, await pins.stage(settings.max_flows), settings)
         await datapath.network.host.open()
         await datapath.network.refresh()
+        datapath.network.host.is_stale = True  # so that the first chores finish the fitting
         return datapath
 
     async def run(self) -> None:
         try:
-            await asyncio.gather(self.network.host.follow(), self._fragments.run())
+            await asyncio.gather(
+                self.network.host.follow(), self._fragments.run(), self.journal.run()
+            )
         finally:
             self.network.host.close()
 
@@ -67,12 +78,15 @@ class Datapath:
         await self.network.hops.resolve(time.monotonic())
         await self._install(self._staging)
 
-    async def configure(self, settings: NodeSettings) -> None:
-        if settings != self.network.settings:
-            resize = settings.max_flows != self.network.settings.max_flows
-            self.network.settings, self.network.host.is_stale = settings, True
-            if resize:
-                await self._install(await self._pins.stage(settings.max_flows))
+    async def configure(self, settings: NodeSettings) -> list[str]:
+        """Returns the Services that must be put again."""
+        if settings == self.network.settings:
+            return []
+        former, self.network.settings = self.network.settings, settings
+        self.network.host.is_stale = True
+        if settings.max_flows != former.max_flows:
+            await self._install(await self._pins.stage(settings.max_flows))
+        return await self.follow_host()
 
     async def put(self, service: Service) -> Roster:
         former = self._reaches.get(service.name, {})
@@ -100,6 +114,10 @@ class Datapath:
             return []
         await self.network.refresh()
         await self.network.attach()
+        await self.vips.listen_again()
+        self.sessions.peer_names = {
+            pack_address(a): name for name, a in self.network.peers.addresses.items()
+        }
         return [
             name
             for name, listing in self.catalog.listings.items()
@@ -116,6 +134,7 @@ class Datapath:
             self._swept = now
         lacks_hook = not self.network.hops.interfaces <= self.network.uplinks.attachments.keys()
         if self._every(1, now) or lacks_hook:
+            self._show_life()
             self.catalog.bindings.collect(now)
             await self.network.attach()
         if self._every(30, now):
@@ -136,6 +155,12 @@ class Datapath:
             if name.startswith("DROP_") and 0 < number < len(counts)
         }
 
+    def _table_in(self, directory: Path) -> FlowTable:
+        return FlowTable(directory, self.catalog.bindings.array)
+
+    def _show_life(self) -> None:
+        self._kernel_settings.daemon_seen = self.sessions.table.clock()
+
     async def _has_moved(self, service: Service) -> bool:
         former = self._reaches[service.name]
         for backend in service.backends:
@@ -150,7 +175,7 @@ class Datapath:
         running = self._pins.running_build()
         if staging and running:
             try:
-                self._copy_flows(FlowTable(self._pins.path), FlowTable(staging))
+                self._copy_flows(self._table_in(self._pins.path), self._table_in(staging))
             except NoRoomError as error:
                 self.resize_problem = str(error)
                 shutil.rmtree(staging)
@@ -158,7 +183,8 @@ class Datapath:
         if staging:
             self._pins.commit(staging)
         self._maps.move_to(self._pins.path / "maps")
-        table = self.sessions.table = FlowTable(self._pins.path)
+        table = self.sessions.table = self._table_in(self._pins.path)
+        self._show_life()
         self.network.uplinks.use_programs(self._pins.path / "progs")
         await self.network.attach()
         table.totals.frozen = False
@@ -175,14 +201,3 @@ class Datapath:
                 f"so the table stays at {old.max_flows:,} until they do"
             )
         log.info("moved %d flows to a table of %d", new.totals.flows, new.max_flows)
-
-
-def detach(pin_dir: Path) -> None:
-    """Remove all that `run` installed."""
-    if not pin_dir.exists():
-        return
-    pins = PinDirectory(pin_dir)
-    if (pins.path / "maps" / "links").exists():
-        asyncio.run(Uplinks(Maps(pins.path / "maps").links).detach_all())
-    pins.remove()
-    pins.close()

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,10 @@ _CHUNK = 1 << 16
 class FlowTable:
     """One build's table: a new build, or a new size, takes a new object."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, bindings: NDArray[Any]) -> None:
         maps = Maps(directory / "maps")
         self._constants = maps.constants
-        self._flows, self._clients, self._bindings = maps.flows, maps.flow_clients, maps.bindings
+        self._flows, self._clients, self._bindings = maps.flows, maps.flow_clients, bindings
         self._errands = maps.errands.as_numpy(maps.errands.share())
         [self._queue] = maps.errand_queue.share()
         [self.totals] = maps.flow_totals.share()
@@ -62,12 +63,12 @@ class FlowTable:
         # Mapped only for now, or the table would count towards the daemon's memory.
         flows = self._flows.as_numpy(self._flows.share())["ways"].reshape(-1)
         clients = np.frombuffer(self._clients.share(), np.uint8).reshape(-1, 16)
-        is_v6 = self._bindings.as_numpy(self._bindings.share())["is_v6"]
-        parts = [np.zeros(0, self._errands.dtype["sighting"])]
+        is_v6 = self._bindings["is_v6"]
+        parts = [self.new_sightings(0)]
         for first in range(start, self.slots, _CHUNK):
             chunk = flows[first : first + _CHUNK].copy()
             slots = np.flatnonzero(bindings[chunk["binding"]] & (chunk["binding"] > 0))
-            part: NDArray[Any] = np.zeros(len(slots), parts[0].dtype)
+            part = self.new_sightings(len(slots))
             part["flow"], part["slot"] = chunk[slots], slots + first
             part["client"][:, 10:12] = 0xFF
             part["client"][:, 12:] = part["flow"]["client"][:, None].copy().view(np.uint8)
@@ -100,9 +101,7 @@ class FlowTable:
 
     def abort(self, sightings: NDArray[Any]) -> int:
         """End flows, and return how many: one that has changed since it was seen is spared."""
-        errands = self._new_errands(len(sightings), "ERRAND_ABORT")
-        errands["sighting"] = sightings
-        return int(self._run(errands).sum())
+        return int(self.submit(sightings, "ERRAND_ABORT").sum())
 
     def pick(
         self,
@@ -125,24 +124,29 @@ class FlowTable:
 
     def adopt_all(self, old: "FlowTable") -> bool:
         """Copy in every flow of a frozen table. False if one did not fit."""
-        bindings = self._bindings.as_numpy(self._bindings.share())
-        everything = np.ones(len(bindings), np.bool_)
+        everything = np.ones(len(self._bindings), np.bool_)
+        return all(self.submit(part, "ERRAND_ADOPT").all() for part in old.scan(everything))
+
+    def scan(self, bindings: NDArray[np.bool_], size: int = _CHUNK) -> Iterator[NDArray[Any]]:
+        """All that `find` would give, `size` at a time."""
         start = 0
-        while len(sightings := old.find(everything, start=start, limit=_CHUNK)):
+        while len(sightings := self.find(bindings, start=start, limit=size)):
+            yield sightings
             start = sightings["slot"][-1] + 1
-            errands = self._new_errands(len(sightings), "ERRAND_ADOPT")
-            errands["sighting"] = sightings
-            flow, tuples = sightings["flow"], errands["tuple"]
-            for field, name in (("vip", "destination"), ("protocol",) * 2, ("is_v6",) * 2):
-                tuples[name] = bindings[field][flow["binding"]]
-            tuples["source"] = sightings["client"]
-            tuples["source_port"], tuples["destination_port"] = (
-                flow["client_port"],
-                flow["service_port"],
-            )
-            if not self._run(errands).all():
-                return False
-        return True
+
+    def new_sightings(self, count: int) -> NDArray[Any]:
+        return np.zeros(count, self._errands.dtype["sighting"])
+
+    def submit(self, sightings: NDArray[Any], kind: str) -> NDArray[np.uint32]:
+        """Run an errand of this kind for each flow, and return the results."""
+        errands = self._new_errands(len(sightings), kind)
+        errands["sighting"] = sightings
+        flow, tuples = sightings["flow"], errands["tuple"]
+        bindings = self._bindings[flow["binding"]]
+        tuples["source"], tuples["source_port"] = sightings["client"], flow["client_port"]
+        tuples["destination"], tuples["destination_port"] = bindings["vip"], flow["service_port"]
+        tuples["protocol"], tuples["is_v6"] = bindings["protocol"], bindings["is_v6"]
+        return self._run(errands)
 
     def _new_errands(self, count: int, kind: str) -> NDArray[Any]:
         errands = np.zeros(count, self._errands.dtype)

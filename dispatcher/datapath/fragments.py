@@ -6,15 +6,14 @@ import ctypes
 import socket
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dispatcher.datapath.libbpf import library
 from dispatcher.datapath.maps import Maps
+from dispatcher.datapath.ring import Ring
 
 _HOLD_SECONDS = 1.0
 _RETRY_SECONDS = 0.005
 _MOST_HELD = 1024
-_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Held(NamedTuple):
@@ -30,44 +29,32 @@ class EarlyFragments:
         self._header = maps.build.layouts.by_name("early_fragment")
         self._mark = maps.build.share()[0].returned_mark
         self._held: deque[_Held] = deque()
-        self._budget = 0
         self.orphans = 0
 
     async def run(self) -> None:
-        callback = _CALLBACK(self._hold)
-        reader = ctypes.c_void_p(library().ring_buffer__new(self._ring.fd, callback, None, None))
-        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
-        try:
-            with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as sender:
-                sender.setblocking(False)
-                sender.setsockopt(
-                    socket.SOL_SOCKET, socket.SO_MARK, self._mark.to_bytes(4, "little")
-                )
-                while True:
-                    if not self._held:
-                        loop.add_reader(self._ring.fd, arrived.set)
-                        await arrived.wait()
-                        loop.remove_reader(self._ring.fd)
-                        arrived.clear()
-                    started, self._budget = time.monotonic(), _MOST_HELD
-                    library().ring_buffer__consume(reader)
-                    self._release(sender)
-                    # A flood of orphans gets a tenth of a core at most.
-                    await asyncio.sleep(max(_RETRY_SECONDS, 9 * (time.monotonic() - started)))
-        finally:
-            loop.remove_reader(self._ring.fd)
-            library().ring_buffer__free(reader)
+        with (
+            contextlib.closing(Ring(self._ring, batch=_MOST_HELD)) as ring,
+            socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as sender,
+        ):
+            sender.setblocking(False)
+            sender.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, self._mark.to_bytes(4, "little"))
+            while True:
+                if not self._held:
+                    await ring.wait()
+                started = time.monotonic()
+                for record in ring.read():
+                    self._hold(record)
+                self._release(sender)
+                # A flood of orphans gets a tenth of a core at most.
+                await asyncio.sleep(max(_RETRY_SECONDS, 9 * (time.monotonic() - started)))
 
-    def _hold(self, _: Any, address: int, size: int) -> int:
-        record = ctypes.string_at(address, size)
+    def _hold(self, record: bytes) -> None:
         header = self._header.from_buffer_copy(record)
         key, frame = bytes(header.key), record[ctypes.sizeof(header) :]
         if len(self._held) == _MOST_HELD:
             self._held.popleft()
             self.orphans += 1
         self._held.append(_Held(time.monotonic() + _HOLD_SECONDS, key, header.ifindex, frame))
-        self._budget -= 1
-        return 0 if self._budget else -1  # stops libbpf, which would read for as long as they come
 
     def _release(self, sender: socket.socket) -> None:
         now = time.monotonic()

@@ -33,7 +33,8 @@ class Groups:
     def put(self, group: int, rows: Sequence[int], policy: Policy) -> None:
         method = self._constants[_METHODS[policy.algorithm]]
         when_full = self._constants[f"WHEN_FULL_{policy.when_full.name}"]
-        record = bytes(self._groups.value(len(rows), method, when_full))
+        has_zones = bool(policy.distribution or policy.balance)
+        record = bytes(self._groups.value(len(rows), method, when_full, has_zones))
         if self._written.get(group) == (rows, record):
             return
         if policy.algorithm is not Algorithm.HASH:  # comparing members is right meanwhile

@@ -1,23 +1,18 @@
 """Keeps the next hop of every backend behind full NAT resolved, before a packet needs it."""
 
-import contextlib
-import socket
-import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dispatcher.datapath import neighbours
 from dispatcher.datapath.bindings import Hop
 from dispatcher.datapath.catalog import Catalog
-from dispatcher.datapath.host import Host, Link, Neighbour, Path
+from dispatcher.datapath.host import Host, Neighbour, Path
 
 _ASK_AGAIN_SECONDS = 0.5
 _MOST_ASKS = 32  # each round
-_ARP = 0x0806
-_NEIGHBOUR_SOLICITATION = 135
-_SOLICITED_NODES = bytes.fromhex("ff02" + "00" * 9 + "01ff")
 
 
 class Hops:
@@ -53,8 +48,9 @@ class Hops:
             self._write(neighbour, self._behind[neighbour])
 
     def prune(self) -> None:
-        for backend in self.paths.keys() - self._catalog.bindings.by_nat_backend.keys():
+        for backend in self.paths.keys() - self._catalog.bindings.nat.numbers.keys():
             self._forget(backend)
+            self._catalog.bindings.nat.forget_hop(backend)
 
     async def resolve(self, now: float) -> None:
         if self._unresolved:
@@ -79,12 +75,12 @@ class Hops:
         known = self._host.neighbours
         suspects = {each for each in paths if each in known and not known[each].is_static}
         for neighbour in self._due(suspects, now):
-            if link := self._host.links.get(neighbour.ifindex):
-                with contextlib.suppress(OSError):  # the link is down
-                    _ask_for_mac(link, paths[neighbour])
+            link, source = self._host.links.get(neighbour.ifindex), paths[neighbour].source
+            if link and source:
+                neighbours.ask(link.name, link.mac, source, neighbour.address)
 
-    def _due(self, neighbours: set[Neighbour], now: float) -> list[Neighbour]:
-        waiting = sorted(neighbours, key=lambda each: self._asked.get(each, 0))[:_MOST_ASKS]
+    def _due(self, candidates: set[Neighbour], now: float) -> list[Neighbour]:
+        waiting = sorted(candidates, key=lambda each: self._asked.get(each, 0))[:_MOST_ASKS]
         due = [each for each in waiting if now - self._asked.get(each, 0) >= _ASK_AGAIN_SECONDS]
         self._asked.update(dict.fromkeys(due, now))
         return due
@@ -106,7 +102,7 @@ class Hops:
         else:
             self._unresolved.discard(neighbour)
         for backend in backends:
-            self._catalog.bindings.set_hop(backend, hop)
+            self._catalog.bindings.nat.set_hop(backend, hop)
 
     def _forget(self, backend: bytes) -> None:
         if path := self.paths.pop(backend, None):
@@ -115,19 +111,3 @@ class Hops:
                 del self._behind[path.neighbour]
                 self._unresolved.discard(path.neighbour)
                 self._asked.pop(path.neighbour, None)
-
-
-def _ask_for_mac(link: Link, path: Path) -> None:
-    """Ask everyone on the link. The kernel hears the answer, and corrects its own entry."""
-    target = path.neighbour.address
-    if target.version == 4 and path.source:
-        header = struct.pack("!HHBBH", 1, 0x0800, 6, 4, 1)
-        request = header + link.mac + path.source.packed + bytes(6) + target.packed
-        with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sender:
-            sender.sendto(request, socket.MSG_DONTWAIT, (link.name, _ARP, 0, 0, b"\xff" * 6))
-    elif target.version == 6:
-        request = struct.pack("!B7x16sBB6s", _NEIGHBOUR_SOLICITATION, target.packed, 1, 1, link.mac)
-        group = socket.inet_ntop(socket.AF_INET6, _SOLICITED_NODES + target.packed[-3:])
-        with socket.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as sender:
-            sender.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_HOPS, 255)
-            sender.sendto(request, socket.MSG_DONTWAIT, (group, 0, 0, link.ifindex))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterable
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface, ip_network
 from typing import Any, NamedTuple
 
 from pyroute2 import AsyncIPRoute, NetlinkError
@@ -14,6 +14,7 @@ from dispatcher.model.service import Address, Network
 
 # linux/if_arp.h, linux/rtnetlink.h and linux/neighbour.h
 _ETHERNET = 1
+_LOWER_UP = 0x10000
 _MAIN_TABLE = 254
 _UNICAST, _LOCAL = 1, 2
 _NUD_STATIC = 0xC0  # NOARP or PERMANENT
@@ -37,11 +38,13 @@ class Link(NamedTuple):
     mac: bytes
     mtu: int
     kind: str | None
+    has_carrier: bool
 
 
 class Route(NamedTuple):
     network: Network
     ifindexes: tuple[int, ...]
+    gateways: tuple[Address, ...]
 
 
 class Neighbour(NamedTuple):
@@ -70,20 +73,21 @@ class Host:
         """Ethernet interfaces alone."""
         self.routes: list[Route] = []
         """The main table, with the most preferred route to a network last."""
+        self.addresses: list[tuple[int, IPv4Interface | IPv6Interface]] = []
         self.own_addresses: set[Address] = set()
         self.neighbours: dict[Neighbour, Resolved] = {}
         self.is_stale = True
         self._on_neighbour = on_neighbour
         self._prefixes: dict[tuple[int, int], set[int]] = {}
         self._paths: dict[tuple[int, int, int], Path | None] = {}
-        self._calls, self._events = AsyncIPRoute(), AsyncIPRoute()
+        self.netlink, self._events = AsyncIPRoute(), AsyncIPRoute()
 
     async def open(self) -> None:
         await self._events.bind(groups=_GROUPS)
         await self._read_neighbours()
 
     def close(self) -> None:
-        self._calls.close()
+        self.netlink.close()
         self._events.close()
 
     async def follow(self) -> None:
@@ -104,8 +108,17 @@ class Host:
     async def refresh(self) -> None:
         """Read links and routes whole: the kernel removes IPv4 routes with no event."""
         self.is_stale = False
-        links = [each async for each in await self._calls.link("dump")]
-        routes = [each async for each in await self._calls.route("dump")]
+        links = [each async for each in await self.netlink.link("dump")]
+        routes = [each async for each in await self.netlink.route("dump")]
+        addresses = [each async for each in await self.netlink.addr("dump")]
+        self.addresses = [
+            (
+                each["index"],
+                ip_interface((each.get("local") or each.get("address"), each["prefixlen"])),
+            )
+            for each in addresses
+            if each["family"] in _EVERYWHERE
+        ]
         self.links = {
             each["index"]: Link(
                 each["index"],
@@ -113,6 +126,7 @@ class Host:
                 _parse_mac(each.get("address")),
                 min(each.get("mtu"), 0xFFFF),
                 each.get(("linkinfo", "kind")),
+                bool(each["flags"] & _LOWER_UP),
             )
             for each in links
             if each["ifi_type"] == _ETHERNET
@@ -131,8 +145,10 @@ class Host:
             if route["type"] == _LOCAL and not shift:
                 self.own_addresses.add(network.network_address)
             elif route["type"] == _UNICAST and route["table"] == _MAIN_TABLE:
-                hops = [hop["oif"] for hop in route.get("multipath") or ()] or [route.get("oif")]
-                self.routes.append(Route(network, tuple(filter(None, hops))))
+                hops = route.get("multipath") or [route]
+                ifindexes = (hop.get("oif") for hop in hops)
+                gateways = (ip_address(each) for hop in hops if (each := hop.get("gateway")))
+                self.routes.append(Route(network, tuple(filter(None, ifindexes)), tuple(gateways)))
         self._prefixes = dict(sorted(prefixes.items()))
 
     async def path(self, address: Address) -> Path | None:
@@ -151,7 +167,7 @@ class Host:
         """Have the kernel resolve these, as if a packet were waiting for each."""
         for ifindex, address in neighbours:
             with contextlib.suppress(NetlinkError):  # the link has gone, or the table is full
-                await self._calls.neigh(
+                await self.netlink.neigh(
                     "replace", ifindex=ifindex, dst=str(address), state=0, flags=_NTF_USE
                 )
 
@@ -164,7 +180,7 @@ class Host:
 
     async def _ask_route(self, address: Address) -> Path | None:
         try:
-            [route] = await self._calls.route("get", dst=str(address))
+            [route] = await self.netlink.route("get", dst=str(address))
         except NetlinkError:
             return None
         gateway = route.get("gateway") or route.get(("via", "addr")) or "::"
@@ -174,7 +190,7 @@ class Host:
 
     async def _read_neighbours(self) -> None:
         self.neighbours.clear()
-        async for message in await self._calls.neigh("dump"):
+        async for message in await self.netlink.neigh("dump"):
             self._note_neighbour(message)
 
     def _note_neighbour(self, message: Any) -> None:

@@ -9,9 +9,11 @@ from dispatcher.datapath.host import Host, Path
 from dispatcher.datapath.layouts import MAPPED_V4, pack_address, raw, unpack_address
 from dispatcher.datapath.ledger import Ledger
 from dispatcher.datapath.maps import Maps, number_key
+from dispatcher.datapath.peers import Peers
 from dispatcher.datapath.uplinks import Uplinks
 from dispatcher.model.config import NodeSettings
 from dispatcher.model.plan import Delivery
+from dispatcher.model.pool import Segment
 from dispatcher.model.service import Address, Backend
 
 _SYSCTL = pathlib.Path("/proc/sys/net")
@@ -33,6 +35,8 @@ class Network:
         self.host = Host(on_neighbour=lambda neighbour: self.hops.refresh(neighbour))
         self.uplinks = Uplinks(maps.links)
         self.hops: Hops = Hops(self.host, catalog, maps.constants, self.uplinks.takes_xdp)
+        self.peers = Peers(maps, catalog, self.host, self.uplinks.takes_xdp)
+        self.segments: tuple[Segment, ...] = ()
         self._catalog = catalog
         [self._kernel_settings] = maps.settings.share()
         self._exits = Ledger(maps.exits)
@@ -49,11 +53,15 @@ class Network:
         self._had_default_route &= links.keys()
         named = {link.ifindex for link in links.values() if link.name in self.settings.interfaces}
         self._uplink_indexes = named if self.settings.interfaces else set(self._had_default_route)
+        extra = self.settings.extra_interfaces
+        self._uplink_indexes |= {link.ifindex for link in links.values() if link.name in extra}
         self._copy_routes()
+        self.segments = self._find_segments()
+        await self.peers.configure(self.settings, self._uplink_indexes)
         await self.refresh_hops()
 
     async def refresh_hops(self) -> None:
-        for backend in list(self._catalog.bindings.by_nat_backend):
+        for backend in list(self._catalog.bindings.nat.numbers):
             if path := await self.host.path(unpack_address(backend)) or self.hops.paths.get(
                 backend
             ):
@@ -65,7 +73,10 @@ class Network:
         ports = nat_port_range(low, high)
         self._kernel_settings.first_nat_port, self._kernel_settings.nat_ports = ports
         self.hops.prune()
-        wanted = self._uplink_indexes, self.hops.interfaces, self.settings.attach
+        others = self.hops.interfaces | self.peers.interfaces
+        wanted = self._uplink_indexes, others, self.settings.attach
+        if self.peers.tunnel and self.uplinks.attach_tunnel(self.peers.tunnel):
+            await self.peers.start_tunnel()
         if await self.uplinks.reconcile(self.host.links, *wanted):
             await self.refresh_hops()
 
@@ -76,6 +87,8 @@ class Network:
         local = Reach(Delivery.LOCAL, dict.fromkeys(backend.addresses))
         if backend.node == self.settings.node:
             return local, {}
+        if peer := self.peers.addresses.get(backend.node or ""):
+            return Reach(Delivery.PEER, dict.fromkeys(backend.addresses), peer), {}
         paths = {}
         for address in backend.addresses:
             path = await self.host.path(address) or self.hops.paths.get(pack_address(address))
@@ -102,6 +115,8 @@ class Network:
         for attachment in self.uplinks.attachments.values():
             if attachment.mode == "none":
                 found[f"interface {attachment.interface}"] = f"cannot attach: {attachment.reason}"
+        if self.peers.problem:
+            found["tunnel"] = self.peers.problem
         closed = {version for version in (4, 6) if not self._forwards(version)}
         for service, backends in reaches.items():
             for name, reach in backends.items():
@@ -115,6 +130,29 @@ class Network:
                                 f" run `sysctl net.ipv{address.version}.conf.all.forwarding=1`"
                             )
         return found
+
+    def _find_segments(self) -> tuple[Segment, ...]:
+        host = self.host
+        defaults = [route for route in host.routes if not route.network.prefixlen]
+        return tuple(
+            Segment(
+                network=address.network,
+                interface=link.name,
+                ifindex=ifindex,
+                mac=link.mac,
+                source=address.ip,
+                gateways=tuple(
+                    gateway
+                    for route in defaults
+                    for gateway in route.gateways
+                    if ifindex in route.ifindexes and gateway.version == address.version
+                ),
+                has_carrier=link.has_carrier,
+            )
+            for ifindex, address in host.addresses
+            if ifindex in self._uplink_indexes and not address.is_link_local
+            for link in [host.links[ifindex]]
+        )
 
     def _is_behind_us(self, backend: Backend, path: Path) -> bool:
         if path.is_own or backend.node:
@@ -133,7 +171,7 @@ class Network:
             bytes(exits.key(prefix_length(network), raw(pack_address(network.network_address)))): (
                 number_key(ifindexes[0])
             )
-            for network, ifindexes in broadest[: exits.capacity // 2 - 1]
+            for network, ifindexes, _ in broadest[: exits.capacity // 2 - 1]
             if ifindexes
         }
         # Or IPv6's default route would cover IPv4 too.

@@ -1,6 +1,5 @@
 """The kernel's record of each backend: its plan going in, and its counters coming out."""
 
-import heapq
 from collections import Counter, deque
 from typing import Any
 
@@ -8,35 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dispatcher.datapath.maps import Maps, number_key
-from dispatcher.model.errors import NoRoomError
-from dispatcher.model.plan import UNLIMITED, Counts, Plan
+from dispatcher.datapath.numbers import Numbers
+from dispatcher.datapath.zones import FIXED_POINT, ZoneTable
+from dispatcher.model.plan import UNLIMITED, Counts, Delivery, Plan
 from dispatcher.model.policy import Policy, WhenFull
 
-_FIXED_POINT = 1 << 16
 _RUNNING_TOTALS = ("started", "attempts", "accepted", "refused")
 _RESERVATION_SECONDS = 15.0  # long enough to connect, and for the load to show
-
-
-class Numbers:
-    """Hands out the lowest free number, so that arrays stay short. 0 is never used."""
-
-    def __init__(self, taken: list[int], limit: int, what: str) -> None:
-        self.top = max(taken, default=0) + 1
-        self._free = sorted(set(range(1, self.top)) - set(taken))
-        self._limit, self._what = limit, what
-
-    def require(self, count: int) -> None:
-        if count > len(self._free) + self._limit - self.top:
-            raise NoRoomError(f"a node holds at most {self._limit - 1:,} {self._what}")
-
-    def take(self) -> int:
-        if self._free:
-            return heapq.heappop(self._free)
-        self.top += 1
-        return self.top - 1
-
-    def give_back(self, number: int) -> None:
-        heapq.heappush(self._free, number)
 
 
 class Rows:
@@ -44,6 +21,7 @@ class Rows:
 
     def __init__(self, maps: Maps) -> None:
         self._traffic = maps.traffic
+        self._zones = ZoneTable(maps)
         self._records = maps.backends.share()
         self._array = maps.backends.as_numpy(self._records)
         identities = self._array["identity"]
@@ -58,7 +36,7 @@ class Rows:
     def find(self, identity: int) -> int | None:
         return self._rows.get(identity)
 
-    def acquire(self, identity: int, policy: Policy) -> int:
+    def acquire(self, identity: int, policy: Policy, delivery: Delivery) -> int:
         if identity not in self._rows:
             self._rows[identity] = self.numbers.take()
         row = self._rows[identity]
@@ -66,6 +44,7 @@ class Rows:
         record.identity = identity
         record.max_sessions = policy.max_sessions or UNLIMITED
         record.strict = policy.when_full is not WhenFull.SPREAD
+        record.is_remote = delivery is Delivery.PEER
         self.hold(row)
         return row
 
@@ -82,7 +61,16 @@ class Rows:
             self._free(row)
 
     def sessions(self, row: int) -> int:
-        return int(self._records[row].sessions)
+        """On every node of the pool."""
+        return max(0, int(self._records[row].sessions + self._records[row].elsewhere))
+
+    def sessions_held(self) -> int:
+        """Those that this node translates."""
+        records = self._array[1 : self.numbers.top]
+        return int(records["sessions"][~records["is_remote"]].sum())
+
+    def identities(self) -> NDArray[np.uint64]:
+        return self._array["identity"][: self.numbers.top]
 
     def reserve(self, row: int, now: float) -> None:
         self._records[row].reserved += 1
@@ -105,10 +93,13 @@ class Rows:
 
     def publish(self, plan: Plan) -> None:
         records = self._array[: len(plan.usable)]
+        if plan.elsewhere is not None:
+            records["elsewhere"] = plan.elsewhere
+        self._zones.publish(plan.zones, records)
         records["capacity"] = np.minimum(np.maximum(plan.capacity, 0), records["max_sessions"])
         records["tier"] = plan.tier
-        records["merit"] = plan.merit * _FIXED_POINT
-        records["step"] = plan.step * _FIXED_POINT
+        records["merit"] = plan.merit * FIXED_POINT
+        records["step"] = plan.step * FIXED_POINT
         records["usable"] = plan.usable
 
     def traffic(self) -> NDArray[Any]:

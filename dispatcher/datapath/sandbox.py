@@ -34,7 +34,7 @@ class Sandbox:
     def __init__(self, directory: Path) -> None:
         self.maps = Maps(directory / "maps")
         self.catalog = Catalog(self.maps)
-        self.table = FlowTable(directory)
+        self.table = FlowTable(directory, self.catalog.bindings.array)
         self.sessions = Sessions(self.maps, self.catalog, self.table)
         self.xdp, self.ingress, self.egress = (
             Program(open_pin(directory / "progs" / name)) for name in ("xdp", "in", "out")
@@ -84,7 +84,7 @@ class Sandbox:
         for member in roster.members:
             for address in member.backend.addresses:
                 self._rows[address] = member.row
-                self.catalog.bindings.set_hop(pack_address(address), hop)
+                self.catalog.bindings.nat.set_hop(pack_address(address), hop)
         return roster
 
     def send(

@@ -23,6 +23,7 @@ _ABORT_TRIES = 3  # a flow that changes between being seen and being ended is sp
 class Sessions:
     def __init__(self, maps: Maps, catalog: Catalog, table: FlowTable) -> None:
         self._maps, self._catalog, self.table = maps, catalog, table
+        self.peer_names: dict[bytes, str] = {}
 
     def page(
         self, *, service: str | None, client: Address | None, cursor: int, limit: int
@@ -46,16 +47,23 @@ class Sessions:
 
     def evict_client(self, service: str, client: Address) -> int:
         self._forget(digest(service), pack_address(client))
-        return self._abort(self._catalog.bindings.array["service"] == digest(service), client)
+        bindings = self._catalog.bindings.array
+        return self._abort(
+            (bindings["service"] == digest(service)) & self._catalog.bindings.held_here(), client
+        )
 
     def evict_all(self, row: int) -> int:
         bindings = self._catalog.bindings.array
-        theirs = (bindings["row"] == row) & (bindings["flows"] > 0)
+        theirs = (
+            (bindings["row"] == row) & (bindings["flows"] > 0) & self._catalog.bindings.held_here()
+        )
         return self._abort(theirs) if theirs.any() else 0
 
     def evict_one(self, row: int) -> None:
         """End one active session of a backend, whichever comes first."""
-        found = self._open_flows(self._catalog.bindings.array["row"] == row)
+        found = self._open_flows(
+            (self._catalog.bindings.array["row"] == row) & self._catalog.bindings.held_here()
+        )
         found = found[self.table.has(found, "CONFIRMED") & ~self.table.has(found, "IDLE")]
         leading = found[self.table.has(found, "LEADS")]
         if len(leading):
@@ -92,9 +100,10 @@ class Sessions:
         if binding is None:
             raise NoRoomError(f"no backend of {service} can take this session now")
         self._catalog.rows.reserve(binding.row, now)
+        backend = self._catalog.owners[binding.row][1].backend
         return Placement(
-            backend=self._catalog.owners[binding.row][1].backend.name,
-            address=str(unpack_address(binding.backend)),
+            backend=backend.name,
+            address=str(backend.address_of(frontend.vip.version)),
             port=(port + binding.port_shift) % 65536,
             protocol=protocol,
         )
@@ -113,7 +122,7 @@ class Sessions:
         owners, owner_of = np.unique(keys["owner"], return_inverse=True)
         limits = np.array([timeouts.get(owner, -1) for owner in owners.tolist()])[owner_of]
         now = np.uint32(self.table.clock() // self._maps.constants["SECOND"])
-        is_old = now - values["seen"] > limits
+        is_old = (now - values["seen"]).view(np.int32) > limits
         for key, row in zip(keys[is_old], values["row"][is_old].tolist(), strict=True):
             visit = self._maps.visits.key(raw(key["client"].tobytes()), row)
             if not self._maps.visits.get(bytes(visit)):
@@ -144,10 +153,12 @@ class Sessions:
         binding = self._catalog.bindings[int(flow["binding"])]
         if binding is None:
             return None
-        service, member = self._catalog.owners.get(binding.row, (None, None))
+        _, member = self._catalog.owners.get(binding.row, (None, None))
+        is_peers = binding.delivery == self._maps.constants["DELIVERY_PEER"]
         return Flow(
-            service=service,
-            backend=member.backend.name if member else None,
+            service=self._catalog.names.get(binding.service),
+            backend=member.backend.name if member and not is_peers else None,
+            node=self.peer_names.get(binding.backend) if is_peers else None,
             protocol=_PROTOCOLS[binding.protocol],
             client=str(unpack_address(sighting["client"].tobytes())),
             client_port=socket.ntohs(int(flow["client_port"])),

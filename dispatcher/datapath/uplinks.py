@@ -34,7 +34,7 @@ class Uplinks:
 
     def use_programs(self, directory: Path) -> None:
         self._programs = {
-            name: Program(open_pin(directory / name)) for name in ("xdp", "in", "out")
+            name: Program(open_pin(directory / name)) for name in ("xdp", "in", "out", "tunnel")
         }
 
     def takes_xdp(self, ifindex: int) -> bool:
@@ -63,6 +63,15 @@ class Uplinks:
             mac = type(self._records[link.ifindex].mac)(*link.mac)
             self._note(link.ifindex, mac=mac, mtu=link.mtu, takes_xdp=self.takes_xdp(link.ifindex))
         return before != self.attachments
+
+    def attach_tunnel(self, ifindex: int) -> bool:
+        """The device is ours alone, and takes its program with it when it goes."""
+        try:
+            hooks.add_qdisc(ifindex)
+            hooks.set_tc(ifindex, hooks.INGRESS, self._programs["tunnel"])
+        except OSError:  # it has been removed, and will be made again
+            return False
+        return True
 
     async def detach_all(self) -> None:
         for ifindex, record in self._records.items():

@@ -11,6 +11,7 @@ from dispatcher.model.base import Choice, Model, Name, NestedError, refuse_repea
 from dispatcher.model.claims import MAX_SERVICES, Claims
 from dispatcher.model.errors import HeadroomError
 from dispatcher.model.health import Fencing
+from dispatcher.model.pool import Pool
 from dispatcher.model.service import Service
 
 # The kernel's rule (dev_valid_name): under IFNAMSIZ bytes, with no slash, colon or space.
@@ -31,6 +32,13 @@ class NodeSettings(Model):
     attach: Attach = Attach.AUTO
     max_flows: Annotated[int, Field(ge=1024, le=1 << 23)] = 262144
     fencing: Fencing | None = None
+    extra_interfaces: Annotated[tuple[Interface, ...], Field(max_length=64)] = ()
+    """Served too, where they exist, without replacing the default for `interfaces`."""
+    pool: Pool | None = None
+    cordoned: bool = False
+    """Leaves the VIPs to other nodes, if any can take them."""
+    route_table: Annotated[int, Field(ge=1, le=252)] | None = None
+    """A kernel routing table to keep healthy VIPs in, for BIRD or FRR to export."""
 
     @model_validator(mode="after")
     def _interfaces_differ(self) -> Self:

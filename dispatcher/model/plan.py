@@ -23,6 +23,7 @@ class Delivery(StrEnum):
 
     LOCAL = "local"
     NAT = "nat"
+    PEER = "peer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +31,8 @@ class Member:
     row: int
     backend: Backend
     delivery: Delivery
+    identity: int = 0
+    """A digest of its name and its Service's: the same on every node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,13 +82,16 @@ class Zones:
 
     Among backends that stand alike (with room, or without), the lowest priority wins, before tiers
     and scores are compared. A zone's `n` counts its backends' sessions on every node of the pool.
-    One that is past its last rung is capped, as a backend is at `maxSessions`.
+    Between ticks, a session that ends still counts towards `step * n`, so that short ones take
+    turns too. One that is past its last rung is capped, as a backend is at `maxSessions`.
     """
 
     of_row: NDArray[np.uint16]
     """0 for none. A zone is numbered by the row of any one of its backends."""
     ladders: Mapping[int, tuple[Rung, ...]]
     """Those that have changed: at most four rungs each, kept to 1/65536 and within 2**46."""
+    handicap: NDArray[np.float64]
+    """Added to a zone's priority, by its number."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +122,5 @@ class Plan:
     tables: Mapping[int, NDArray[np.uint16]]
     """The rows in each slot of each table that has changed, by group number. May be empty."""
     zones: Zones | None = None
+    elsewhere: NDArray[np.int64] | None = None
+    """What to add to this kernel's count of sessions, to make the whole pool's."""

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from dispatcher.model.base import Model
+from dispatcher.model.base import Frozen
 from dispatcher.model.plan import Delivery
 from dispatcher.model.service import Override, Protocol, Service
 
@@ -14,7 +14,7 @@ class BackendState(StrEnum):
     DOWN = "down"
 
 
-class Verdict(Model):
+class Verdict(Frozen):
     """Why placement gives a backend its share."""
 
     state: BackendState
@@ -47,7 +47,7 @@ class BackendStatus(Verdict):
     """The positions, from 1, of the rules that select this backend."""
 
 
-class ServiceStatus(Model):
+class ServiceStatus(Frozen):
     name: str
     source: str
     spec: Service
@@ -55,18 +55,23 @@ class ServiceStatus(Model):
     backends: tuple[BackendStatus, ...]
 
 
-class Attachment(Model):
+class Attachment(Frozen):
     interface: str
     mode: str
     """`xdp`, `tc`, or `none` when attaching failed."""
     reason: str
 
 
-class NodeStatus(Model):
+class NodeStatus(Frozen):
     name: str
     version: str
     ready: bool
     attachments: tuple[Attachment, ...]
+    draining: bool = False
+    sessions: int = 0
+    """Those that this node translates, and that would end with it."""
+    vips: tuple[str, ...] = ()
+    """Those that it answers ARP or NDP for."""
     flows: int
     """Confirmed and open."""
     transient_flows: int
@@ -77,7 +82,7 @@ class NodeStatus(Model):
     """What needs an operator, by where it is."""
 
 
-class Traffic(Model):
+class Traffic(Frozen):
     """Running totals for one backend, both ways together."""
 
     service: str
@@ -86,10 +91,12 @@ class Traffic(Model):
     bytes: int
 
 
-class Flow(Model):
+class Flow(Frozen):
     service: str | None
     backend: str | None
-    """None once the backend has been removed."""
+    """None once the backend has been removed, or if a peer chose it."""
+    node: str | None = None
+    """The peer that holds the flow."""
     protocol: Protocol
     client: str
     client_port: int
@@ -100,16 +107,30 @@ class Flow(Model):
     """Seconds since the last packet, to within a few."""
 
 
-class FlowPage(Model):
+class FlowPage(Frozen):
     flows: tuple[Flow, ...]
     next: int | None
     """The cursor of the next page."""
 
 
-class Placement(Model):
+class Placement(Frozen):
     """A backend that was picked and debited for a caller."""
 
     backend: str
     address: str
     port: int
     protocol: Protocol
+
+
+class PeerStatus(Frozen):
+    name: str
+    address: str
+    state: str
+    """`self`, `alive`, `silent` (its datapath answers but its daemon does not) or `dead`."""
+    draining: bool
+    report_age: float | None
+    """Seconds since its last report."""
+    handoff: str | None
+    """`mac` or `tunnel`; None while there is no way to it."""
+    vips: tuple[str, ...]
+    """Those that it answers ARP or NDP for."""

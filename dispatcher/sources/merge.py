@@ -20,6 +20,11 @@ class Merger:
         self._results = {name: self._results[name] for name in overridden & self._results.keys()}
         return merged | {name: self.override(merged[name]) for name in overridden}
 
+    def as_written(self, merged: Service) -> Service:
+        """Without its overrides."""
+        known = self._results.get(merged.name)
+        return known[0] if known and known[2] is merged else merged
+
     def overrides_of(self, service: str) -> dict[str, Override]:
         return {key[1]: each for key, each in self._rest.overrides.items() if key[0] == service}
 

@@ -1,0 +1,134 @@
+"""This node's claims to VIPs: taking them, announcing them, and giving them up."""
+
+import logging
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from dispatcher.model.pool import Claim, Segment
+from dispatcher.model.service import Address
+from dispatcher.pool.kernel import Vips
+from dispatcher.pool.keys import Keys
+from dispatcher.pool.succession import View, first_choice, heirs, is_held, place_in_line
+
+log = logging.getLogger(__name__)
+
+_TURN_SECONDS = 0.5  # what each heir gives those before it, whose daemons may have just died
+_ANNOUNCE_AFTER = (0.0, 0.1, 0.3, 1.0, 2.0)  # one may be lost, or crossed by the old owner's answer
+_YIELDED_SECONDS = 1.5  # a node that tells us to yield is alive, even if it cannot hear us
+
+
+class Ownership:
+    def __init__(self, name: str, vips: Vips) -> None:
+        self._name, self._vips = name, vips
+        self.keys: Keys | None = None
+        self.claims = vips.claims(name)
+        self.latest = dict(self.claims)
+        """The highest claim that we know of, held or not."""
+        self.heir_to: set[str] = set()
+        """The owners whose VIPs would pass to us."""
+        self._waiting: dict[Address, float] = {}
+        self._announcements: dict[Address, list[float]] = {}
+        self._yields, self._yielded = vips.yields, -_YIELDED_SECONDS
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether time alone will change something."""
+        return bool(self._waiting or self._announcements) or self._yields != self._vips.yields
+
+    def review(
+        self,
+        segments: Mapping[Address, Segment],
+        views: Mapping[str, View],
+        may_take: Callable[[Address], bool],
+        now: float,
+    ) -> None:
+        """`segments` are the VIPs that we could answer for. Our own view must share `claims`."""
+        self._notice_yields(now)
+        for vip in self.claims.keys() - segments.keys():
+            self._release(vip, "it is not served here, or its LAN cannot be reached")
+        for view in views.values():
+            for vip, claim in view.claims.items():
+                self.latest[vip] = max(claim, self.latest.get(vip, claim))
+
+        waiting, self._waiting, self.heir_to = self._waiting, {}, set()
+        for vip, segment in segments.items():
+            latest = self.latest.get(vip)
+            if latest and latest != self.claims.get(vip, latest) and is_held(vip, latest, views):
+                self._release(vip, f"{latest.owner} has a higher claim")
+            place = place_in_line(self._name, vip, latest, views)
+            if place is not None:
+                since = self._waiting[vip] = waiting.get(vip, now)
+                is_our_turn = now - since >= place * _TURN_SECONDS
+                is_ousted = (
+                    latest and latest.owner == self._name and now - self._yielded < _YIELDED_SECONDS
+                )
+                if is_our_turn and not is_ousted and may_take(vip):
+                    self._take(vip, latest, views, now)
+            elif latest and vip not in self.claims:
+                line = [name for name in heirs(vip, latest, views) if name != latest.owner]
+                if line[:1] == [self._name]:
+                    self.heir_to.add(latest.owner)
+            self._announce(vip, segment, now)
+
+    def announce_again(self, now: float) -> None:
+        """After a partition, hosts on its other side have learned another owner."""
+        self._announcements = {vip: [now + each for each in _ANNOUNCE_AFTER] for vip in self.claims}
+
+    def orders(self, views: Mapping[str, View]) -> Iterator[tuple[str, bytes]]:
+        """For each node that may still answer for a VIP of ours, what makes its datapath stop."""
+        for name, view in views.items():
+            for vip in view.claims.keys() & self.claims.keys():
+                if view.claims[vip] < self.claims[vip]:
+                    for token in self._yield_tokens(vip, view.claims[vip]):
+                        yield name, self._vips.signal("YIELD", token, vip)
+
+    def renew(self, vips: Collection[Address], now: float) -> None:
+        """Write our claims to these again, after a change of key or of interface."""
+        self._notice_yields(now)
+        for vip in self.claims.keys() & vips:
+            self._write(vip)
+        self.announce_again(now)
+
+    def _notice_yields(self, now: float) -> None:
+        if self._yields != self._vips.yields:
+            self._yields, self._yielded = self._vips.yields, now
+            for vip in self.claims.keys() - self._vips.claims(self._name).keys():
+                self._release(vip, "a peer has a higher claim")
+
+    def _take(
+        self, vip: Address, latest: Claim | None, views: Mapping[str, View], now: float
+    ) -> None:
+        is_provisional = latest is None and first_choice(vip, views)[0] != self._name
+        epoch = latest.epoch + 1 if latest else 1
+        self.claims[vip] = self.latest[vip] = Claim(
+            epoch, self._name, secrets.randbits(63), is_provisional
+        )
+        self._write(vip)
+        self._announcements[vip] = [now + each for each in _ANNOUNCE_AFTER]
+        del self._waiting[vip]
+        log.info("answering for %s%s", vip, f", after {latest.owner}" if latest else "")
+
+    def _write(self, vip: Address) -> None:
+        claim = self.claims[vip]
+        self._vips.own(vip, claim, next(self._yield_tokens(vip, claim), 0))
+
+    def _release(self, vip: Address, why: str) -> None:
+        self._vips.disown(vip)
+        del self.claims[vip]
+        self._announcements.pop(vip, None)
+        log.info("no longer answering for %s: %s", vip, why)
+
+    def _announce(self, vip: Address, segment: Segment, now: float) -> None:
+        if (times := self._announcements.get(vip)) and times[0] <= now:
+            self._vips.announce(vip, segment)
+            times[:] = [each for each in times if each > now]
+            if not times:
+                del self._announcements[vip]
+
+    def _yield_tokens(self, vip: Address, claim: Claim) -> Iterator[int]:
+        """Each is good against this one claim, so replaying it gains nothing."""
+        message = f"yield {vip} {claim.epoch} {claim.owner} {claim.nonce}".encode()
+        return (
+            int.from_bytes(each[:8])
+            for each in (self.keys.signatures(message) if self.keys else ())
+        )

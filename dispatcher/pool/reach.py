@@ -1,0 +1,46 @@
+"""Whether this node can reach its LAN. One that cannot owns nothing."""
+
+from collections.abc import Collection
+
+from dispatcher.model.pool import Segment
+from dispatcher.pool.kernel import Vips
+
+_ASK_SECONDS = 0.25
+_MOST_UNANSWERED = 4
+_SETTLING_SECONDS = 2.0  # after a link returns, peers look dead until they have been found again
+
+
+class Reach:
+    """A peer's answer is proof. Failing that, the gateway is asked, and any ARP or NDP will do."""
+
+    def __init__(self, vips: Vips) -> None:
+        self._vips = vips
+        self._heard = vips.neighbours_heard
+        self._asked, self._unanswered = 0.0, 0
+        self._lost: dict[int, float] = {}
+        self.is_alone = False
+        self.is_proved = True
+        """Since the last peer fell silent. Until then, it may be our own link that has failed."""
+
+    def update(self, segments: Collection[Segment], *, is_alone: bool, now: float) -> list[Segment]:
+        """The segments that can be reached."""
+        heard, self._heard = self._heard, self._vips.neighbours_heard
+        was_alone, self.is_alone = (
+            self.is_alone,
+            is_alone and any(each.gateways for each in segments),
+        )
+        if not self.is_alone or (was_alone and heard != self._heard):
+            self.is_proved, self._unanswered = True, 0
+        elif not was_alone:
+            self.is_proved, self._asked = False, 0.0
+        if self.is_alone and now - self._asked >= _ASK_SECONDS:
+            self._asked, self._unanswered = now, self._unanswered + 1
+            for segment in segments:
+                self._vips.ask_gateways(segment)
+        is_cut_off = self._unanswered > _MOST_UNANSWERED
+        lost = {each.ifindex for each in segments if is_cut_off or not each.has_carrier}
+        self._lost.update(dict.fromkeys(lost, now))
+        return [each for each in segments if each.ifindex not in lost]
+
+    def has_settled(self, segment: Segment, now: float) -> bool:
+        return now - self._lost.get(segment.ifindex, -_SETTLING_SECONDS) > _SETTLING_SECONDS
