@@ -19,6 +19,11 @@ INLINE bool address_is_mapped_v4(const struct address *address) {
     return !(address->word[0] | address->word[1]) && address->word[2] == MAPPED_V4;
 }
 
+// In an IPv6 header these would pass for IPv4 in our maps, and are never valid on the wire.
+INLINE bool poses_as_v4(const struct tuple *tuple) {
+    return address_is_mapped_v4(&tuple->source) || address_is_mapped_v4(&tuple->destination);
+}
+
 // Unspecified, loopback, multicast and broadcast addresses name nobody who could be answered.
 INLINE bool address_is_a_host(const struct address *address, bool is_v6) {
     if (!is_v6) {

@@ -65,7 +65,10 @@ INLINE u32 follow_affinity(struct work *work) {
     if (binding->abandoned)
         return 0;
     bool is_open = backend->usable && !must_refuse(backend, zone);
-    return is_open || seconds_since(affinity) < 0 || visit_of(client, row) ? number : 0;
+    if (!is_open && seconds_since(affinity) >= 0 && !visit_of(client, row))
+        return 0;
+    renew(affinity);
+    return number;
 }
 
 int stage_admit(context *ctx) {

@@ -38,14 +38,22 @@ INLINE s32 seconds_since(const struct affinity *affinity) {
 // Where this client last went, if that still binds it.
 INLINE struct affinity *affinity_of(const struct address *client, const struct frontend *frontend) {
     struct client_key key = {*client, frontend->service};
-    struct affinity *affinity = newcomers.lookup(&key);
-    if (affinity && seconds_since(affinity) <= NEWCOMER_SECONDS && is_still_theirs(affinity))
-        return affinity;
-    affinity = affinities.lookup(&key);
-    if (!affinity || !is_still_theirs(affinity))
-        return NULL;
-    bool is_recent = seconds_since(affinity) <= (s32)frontend->affinity_seconds;
-    return is_recent || visit_of(client, affinity->row) ? affinity : NULL;
+    struct affinity *newcomer = newcomers.lookup(&key), *settled = affinities.lookup(&key);
+    s32 timeout = frontend->affinity_seconds;
+    if (newcomer && !is_still_theirs(newcomer))
+        newcomer = NULL;
+    if (newcomer && seconds_since(newcomer) <= NEWCOMER_SECONDS)
+        return newcomer;
+    if (settled && is_still_theirs(settled) &&
+        (seconds_since(settled) <= timeout || visit_of(client, settled->row)))
+        return settled;
+    // A client that only ever sends lone datagrams never settles.
+    return newcomer && seconds_since(newcomer) <= timeout ? newcomer : NULL;
+}
+
+INLINE void renew(struct affinity *affinity) {
+    if (seconds_since(affinity) > 0)
+        affinity->seen = seconds();
 }
 
 INLINE void remember_newcomer(const struct address *client, u64 service, u32 row) {
@@ -68,6 +76,6 @@ INLINE void settle_client(const struct address *client, const struct binding *bi
         return;
     }
     affinity = affinities.lookup(&key);
-    if (affinity && affinity->row == binding->row && seconds_since(affinity) > 0)
-        affinity->seen = seconds();
+    if (affinity && affinity->row == binding->row)
+        renew(affinity);
 }

@@ -75,8 +75,7 @@ INLINE enum drop parse_network(struct __sk_buff *skb, struct tuple *tuple, struc
     if (!LOAD(skb, at, &ip))
         return DROP_TRUNCATED;
     enum drop fault = parse_ipv6(tuple, layout, &ip, at);
-    // These would pass for IPv4 in our maps, and are never valid on the wire.
-    if (address_is_mapped_v4(&tuple->source) || address_is_mapped_v4(&tuple->destination))
+    if (poses_as_v4(tuple))
         return DROP_BAD_IP_HEADER;
     return fault ?: skip_extensions(skb, tuple, layout);
 }

@@ -68,6 +68,8 @@ INLINE int transmit(struct xdp_md *ctx, struct ethernet *frame, const struct hop
 }
 
 INLINE int hand_to_stages(struct xdp_md *ctx, const struct packet *packet) {
+    if (packet->tuple.is_v6 && poses_as_v4(&packet->tuple))
+        return XDP_PASS;
     struct work *work = work_of(ctx);
     if (!work)
         return XDP_DROP;

@@ -14,6 +14,8 @@ from typing import Any
 
 NO_BCC = 3
 HOOKS = {"xdp": "XDP", "tc": "SCHED_CLS"}
+# Most of a first start is spent in LLVM, and bcc has it optimise twice. Only XDP gains by that.
+HOOK_FLAGS = {"xdp": ["-g0"], "tc": ["-g0", "-Xclang", "-disable-llvm-passes"]}
 EMPTY_HEADERS = (
     *(f"linux/{name}.h" for name in ("types", "version", "log2", "bpf_common")),
     *(f"uapi/linux/{name}.h" for name in ("bpf", "if_ether", "if_packet", "ptrace")),
@@ -43,7 +45,7 @@ def write_kernel_headers(root: Path, source_dir: Path) -> None:
 
 
 def load_hook(bcc: Any, hook: str, text: str, flags: list[str], build_dir: Path) -> None:
-    module = bcc.BPF(text=text, cflags=flags)
+    module = bcc.BPF(text=text, cflags=flags + HOOK_FLAGS[hook])
     stages = re.findall(r"^    STAGE_(\w+),", text, flags=re.MULTILINE)
     for number in range(bcc.lib.bpf_num_functions(module.module)):
         name = bcc.lib.bpf_function_name(module.module, number).decode()
