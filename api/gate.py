@@ -84,7 +84,7 @@ class Gate:
             self._refusals.note(status, who)
             await _refusal(status, scope["path"])(scope, receive, send)
         else:
-            scope.setdefault("state", {})["who"] = who
+            scope.setdefault("state", {}).update(who=who, is_root=self._identify is root)
             await self._app(scope, receive, send)
 
     def _objection(self, caller: Caller | None, method: str, path: str) -> HTTPStatus | None:

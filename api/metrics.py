@@ -12,6 +12,7 @@ import psutil
 from api.gate import Refusals
 from api.routes import each_service
 from dispatcher.model.status import BackendState, NodeStatus, ServiceStatus, Traffic
+from dispatcher.placement.demand import pool_headroom
 
 if TYPE_CHECKING:
     from dispatcher.daemon import Daemon
@@ -33,6 +34,8 @@ FAMILIES = {
     "drops_total": ("reason", "Packets that were dropped or refused."),
     "api_refusals_total": ("code", "Requests turned away for their token or their rate."),
     "service_sessions": ("service", "Active sessions."),
+    "service_demand_backends": ("service", "How many of the pool's backends its sessions fill."),
+    "service_room_sessions": ("service", "How many more sessions fit in the pool, where known."),
     "service_backends": ("service state", "Backends in each state."),
     "backend_up": ("service backend", "0 while the backend fails its health check."),
     "backend_sessions": ("service backend", "Active sessions."),
@@ -130,6 +133,11 @@ def _of_traffic(totals: Iterable[Traffic]) -> Iterator[Sample]:
 
 def _of_service(service: ServiceStatus) -> Iterator[Sample]:
     yield "service_sessions", (service.name,), service.sessions
+    headroom = pool_headroom(service)
+    if headroom.demand is not None:
+        yield "service_demand_backends", (service.name,), headroom.demand
+    if headroom.room is not None:
+        yield "service_room_sessions", (service.name,), headroom.room
     states = Counter(backend.state for backend in service.backends)
     for state in BackendState:
         yield "service_backends", (service.name, state.value), states[state]

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
@@ -14,11 +15,14 @@ from dispatcher.sources.document import Document, stamp
 
 log = logging.getLogger(__name__)
 
+_HEADROOM = re.compile(r"/v1/services/[^/]+/headroom")
+
 
 class Role(Choice):
     ADMIN = "admin"
     READ_ONLY = "readOnly"
     PLACEMENTS = "placements"
+    HEADROOM = "headroom"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,8 @@ class Caller:
     def may(self, method: str, path: str) -> bool:
         if self.role is Role.PLACEMENTS:
             return (method, path) == ("POST", f"/v1/services/{self.service}/placements")
+        if self.role is Role.HEADROOM:
+            return method == "GET" and _HEADROOM.fullmatch(path) is not None
         return self.role is Role.ADMIN or method in ("GET", "HEAD")
 
 

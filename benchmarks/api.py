@@ -55,10 +55,15 @@ def edits(daemon: Dispatcher, backends: int, rounds: int) -> Iterator[float]:
 
 
 def measure(services: int, backends: int) -> Iterator[tuple[str, list[float], float]]:
-    """Yields a name, its times, and the daemon's CPU seconds for each call."""
+    """Yields a name, its times, and the CPU seconds for each call."""
     with Lab() as lab:
         daemon = Site(lab, pods=0).start(*(service(n, backends) for n in range(services)))
         process, weights = psutil.Process(daemon.process.pid), itertools.cycle([1, 2])
+
+        def cpu() -> float:
+            """Of the daemon, and of the commands that have ended."""
+            return sum(process.cpu_times()[:2]) + sum(psutil.Process().cpu_times()[2:4])
+
         backend = f"{SERVICE}/backends/b0"
         actions: dict[str, tuple[int, Callable[[], object]]] = {
             f"GET {path}": (rounds, lambda path=path: daemon.api.get(path).raise_for_status())
@@ -91,12 +96,12 @@ def measure(services: int, backends: int) -> Iterator[tuple[str, list[float], fl
             name = f"headroom {command.partition(' /')[0]}"
             actions[name] = (5, lambda command=command: daemon.cli(command))
         for name, (rounds, action) in actions.items():
-            before = sum(process.cpu_times()[:2])
+            before = cpu()
             times = timed(action, rounds)
-            yield name, times, (sum(process.cpu_times()[:2]) - before) / (rounds + 1)
-        before = sum(process.cpu_times()[:2])
+            yield name, times, (cpu() - before) / (rounds + 1)
+        before = cpu()
         times = list(edits(daemon, backends, 8))
-        yield "an edit to the file", times, (sum(process.cpu_times()[:2]) - before) / 8
+        yield "an edit to the file", times, (cpu() - before) / 8
 
 
 def main() -> None:
@@ -105,7 +110,7 @@ def main() -> None:
         "sizes", nargs="*", default=["10x10", "100x100"], metavar="SERVICESxBACKENDS"
     )
     for size in parser.parse_args().sizes:
-        print(f"\n{size:28} {'median ms':>10} {'p99 ms':>10} {'daemon CPU ms':>14}")
+        print(f"\n{size:28} {'median ms':>10} {'p99 ms':>10} {'CPU ms':>14}")
         for name, times, cpu in measure(*map(int, size.split("x"))):
             median, worst = np.percentile(times, [50, 99]) * 1000
             print(f"{name:28} {median:10.1f} {worst:10.1f} {cpu * 1000:14.1f}", flush=True)

@@ -52,6 +52,8 @@ async def put_service(request: Request, name: Name, body: ServiceBody) -> Servic
     """Create or replace a Service. It is on disk and in the kernel when this returns."""
     if body.name not in ("", name):
         raise InvalidError(f"name: expected {name}, as in the path, not {body.name}")
+    if body.has_sites and not request.state.is_root:
+        raise InvalidError("load.site sends a file of this node to a host: it needs the socket")
     daemon = daemon_of(request)
     try:
         await daemon.put_service(validate(Service, dict(body) | {"name": name}))

@@ -1,24 +1,37 @@
 """Placing a session for a caller, and ending one."""
 
+from typing import Annotated
+
 from fastapi import APIRouter, Request
+from pydantic import AfterValidator
 
 from api.routes import JsonRoute, daemon_of, log_change
 from dispatcher.model.base import Model, PortNumber
-from dispatcher.model.service import HostAddress
+from dispatcher.model.service import Address, HostAddress, refuse_unroutable
 from dispatcher.model.status import Placement
 
 router = APIRouter(prefix="/v1/services/{name}", tags=["sessions"], route_class=JsonRoute)
 
 
+def _as_on_the_wire(address: Address) -> Address:
+    """A dual-stack matchmaker knows its IPv4 clients as ::ffff:a.b.c.d."""
+    address = getattr(address, "ipv4_mapped", None) or address
+    refuse_unroutable(address)
+    return address
+
+
+Client = Annotated[HostAddress, AfterValidator(_as_on_the_wire)]
+
+
 class PlacementRequest(Model):
-    client: HostAddress | None = None
+    client: Client | None = None
     """Whom the session is for, if rules should apply."""
     port: PortNumber | None = None
     """One of the Service's ports; by default its first."""
 
 
 class EvictionRequest(Model):
-    client: HostAddress
+    client: Client
 
 
 class Eviction(Model):

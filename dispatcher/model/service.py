@@ -11,6 +11,7 @@ from pydantic import (
     Field,
     IPvAnyAddress,
     IPvAnyNetwork,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -26,6 +27,7 @@ from dispatcher.model.base import (
 )
 from dispatcher.model.load import LoadSpec
 from dispatcher.model.policy import Policy
+from dispatcher.model.sites import RemoteSite
 
 Address = IPv4Address | IPv6Address
 Network = IPv4Network | IPv6Network
@@ -40,7 +42,11 @@ def _no_numbers(value: object) -> object:
     return str(value).strip() if isinstance(value, int | str) else value
 
 
-HostAddress = Annotated[IPvAnyAddress, BeforeValidator(_no_numbers)]
+HostAddress = Annotated[
+    IPvAnyAddress,
+    BeforeValidator(_no_numbers),
+    WithJsonSchema({"type": "string", "anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]}),
+]
 Range = Annotated[IPvAnyNetwork, BeforeValidator(_no_numbers)]
 
 
@@ -105,6 +111,22 @@ class Backend(Model):
     """The numbers behind named target ports."""
     load: LoadSpec | None = None
 
+    @property
+    def site(self) -> RemoteSite | None:
+        return self.load.site if self.load else None
+
+    @model_validator(mode="after")
+    def _a_site_can_be_told_apart(self) -> Self:
+        if self.site and self.node:
+            raise NestedError("another site lives behind no node of this pool", "node")
+        for address in self.addresses if self.site else ():
+            if self.site and all(each.version != address.version for each in self.site.senders):
+                message = f"expected the IPv{address.version} addresses that the site sends from"
+                raise NestedError(
+                    f"{message}, so that none is sent back", "load", "site", "sources"
+                )
+        return self
+
     def address_of(self, version: int) -> Address | None:
         return next((each for each in self.addresses if each.version == version), None)
 
@@ -142,7 +164,7 @@ class Service(Model):
     def _check_vips(self) -> None:
         refuse_repeats(self.vips, "vips")
         for index, vip in enumerate(self.vips):
-            _refuse_unroutable(vip, "vips", index)
+            refuse_unroutable(vip, "vips", index)
 
     def _check_ports(self) -> None:
         ordered = sorted(enumerate(self.ports), key=lambda each: (each[1].protocol, each[1].port))
@@ -158,7 +180,7 @@ class Service(Model):
         for index, backend in enumerate(self.backends):
             path = ("backends", index, "addresses")
             for position, address in enumerate(backend.addresses):
-                _refuse_unroutable(address, *path, position)
+                refuse_unroutable(address, *path, position)
                 if address in vips:
                     raise NestedError(f"{address} is this Service's own VIP", *path, position)
             versions = {address.version for address in backend.addresses}
@@ -185,7 +207,7 @@ class Override(Model):
         return self
 
 
-def _refuse_unroutable(address: Address, *path: str | int) -> None:
+def refuse_unroutable(address: Address, *path: str | int) -> None:
     if isinstance(address, IPv6Address) and address.ipv4_mapped:
         raise NestedError(f"write this IPv4-mapped address as {address.ipv4_mapped}", *path)
     if address.is_unspecified:

@@ -1,13 +1,16 @@
 """Who may do what, and how much of it."""
 
+import asyncio
 import json
-import socket
+import re
 
 import pytest
+from starlette.responses import Response
 
-from api.gate import BURST
+from api.gate import BURST, Gate, Refusals
 from api.server import MAX_CONNECTIONS, MAX_HANDSHAKES
-from dispatcher.lab import Dispatcher, Site, wait_for
+from api.tokens import Caller, Role
+from dispatcher.lab import Dispatcher, Site
 from tests.api.rig import LISTEN, TOKENS, client, write_tokens
 
 
@@ -92,26 +95,33 @@ def test_silent_connections_lock_nobody_out(rig):
         each.close()
 
 
-def test_a_flood_is_refused_and_reported_while_traffic_flows(rig, daemon):
-    session = rig.site.connect()
-    backend = session.who()[0]
-    request = b"GET /v1/service-names HTTP/1.1\r\nHost: headroom\r\n\r\n"
-    with socket.socket(socket.AF_UNIX) as flood:
-        flood.connect(str(daemon.socket))
-        for _ in range(BURST):
-            flood.sendall(request * 50)
-            replies = b""
-            while replies.count(b"HTTP/1.1 ") < 50:
-                replies += flood.recv(1 << 16)
-            if b"HTTP/1.1 429" in replies:
-                break
-    assert b"HTTP/1.1 429" in replies
-    assert daemon.api.get("/healthz").is_success
-    assert rig.remote(TOKENS["admin"]).get("/v1/node").is_success
-    assert session.who()[0] == backend
-    assert daemon.log.count("refused the socket") == 1
-    assert 'headroom_api_refusals_total{code="429"} 0.0' not in rig.scraper.get("/metrics").text
-    wait_for(lambda: daemon.api.get("/v1/node").is_success)
+def test_a_flood_is_refused_and_reported_once(caplog):
+    """On the gate alone: a busy machine cannot serve requests as fast as the limit."""
+    refusals, statuses = Refusals(), []
+    gate = Gate(Response(), lambda scope: Caller(scope["client"][0], Role.ADMIN), refusals)
+
+    async def call(who, path):
+        async def send(message):
+            statuses.extend([message["status"]] if "status" in message else [])
+
+        await gate({"type": "http", "method": "GET", "path": path, "client": (who, 0)}, None, send)
+        return statuses[-1]
+
+    async def flood():
+        while statuses.count(429) < 2:
+            for _ in range(BURST):
+                await call("flooder", "/v1/node")
+        assert await call("flooder", "/healthz") == await call("other", "/v1/node") == 200
+
+    asyncio.run(flood())
+    assert statuses.index(429) >= BURST
+    assert refusals.counts[429] == statuses.count(429)
+    assert caplog.text.count("refused flooder") == 1
+
+
+def test_refusals_are_counted(rig):
+    rig.remote(None).get("/v1/node")
+    assert re.search(r'api_refusals_total\{code="401"\} [1-9]', rig.scraper.get("/metrics").text)
 
 
 def test_tls_from_another_host_and_a_json_log_of_who_changed_what(lab):

@@ -51,6 +51,7 @@ REFUSALS = [
     (f"PUT {LOAD}", b"[" * 100_000, 422, "recursion limit"),
     (f"PUT {LOAD}", None, 422, "expected a JSON object"),
     (f"PUT {LOAD}", bytes(MAX_BODY + 1), 413, "4 MiB"),
+    ("POST /v1/services/echo/placements", {"client": "::1"}, 422, "client: ::1 is a loopback"),
     ("GET /v1/flows?limit=1001", None, 422, "limit: expected at most 1000"),
     ("GET /v1/flows?client=camera", None, 422, "client: expected an IP address"),
 ]
@@ -74,7 +75,8 @@ def test_curl_needs_no_content_type(rig, daemon):
 
 
 def test_a_placement_names_a_backend_that_answers(rig):
-    placed = rig.remote(TOKENS["placements"]).post("/v1/services/echo/placements").json()
+    matchmaker, body = rig.remote(TOKENS["placements"]), {"client": "::ffff:198.18.0.2"}
+    placed = matchmaker.post("/v1/services/echo/placements", json=body).json()
     backend = next(host for host in rig.site.backends if host.name == placed["backend"])
     assert (placed["address"], placed["port"]) == (backend.address, 7000)
 
@@ -118,15 +120,27 @@ def test_a_label_stays_text(lab):
     assert (sample.labels["interface"], sample.value) == ('a"\\\n%s', 1)
 
 
+# Real names and sound addresses, to get past the 404s and the 422s. A 503 is "no room".
+FUZZING = """
+checks.not_a_server_error.expected-statuses = ["2xx", "3xx", "4xx", "503"]
+[dictionaries]
+names.values = ["echo", "fuzzed"]
+backends.values = ["pod-1"]
+vips.values = ["192.0.2.30", "192.0.2.31"]
+addresses.values = ["198.18.0.101", "198.18.0.102"]
+[parameters]
+"path.name" = {dictionary = "names", probability = 0.9}
+"path.backend" = {dictionary = "backends", probability = 0.9}
+"body.name" = {dictionary = "names"}
+"body.vips[*]" = {dictionary = "vips"}
+"body.backends[*].address" = {dictionary = "addresses"}
+"body.backends[*].addresses[*]" = {dictionary = "addresses"}
+"""
+
+
 def test_schemathesis_finds_no_server_error(rig, daemon, tmp_path):
-    """Half of the calls name a real Service and backend, to get past the 404."""
     settings = tmp_path / "schemathesis.toml"
-    settings.write_text(
-        f'[cache]\ndirectory = "{tmp_path}"\n'
-        '[dictionaries.names]\nvalues = ["echo"]\n[dictionaries.backends]\nvalues = ["pod-1"]\n'
-        '[parameters]\n"path.name" = {dictionary = "names", probability = 0.5}\n'
-        '"path.backend" = {dictionary = "backends", probability = 0.9}\n'
-    )
+    settings.write_text(FUZZING)
     command = [
         *("env", "-C", tmp_path, Path(sys.executable).with_name("schemathesis")),
         *("--config-file", settings, "run", f"http://{LISTEN}/openapi.json"),
@@ -137,3 +151,4 @@ def test_schemathesis_finds_no_server_error(rig, daemon, tmp_path):
     done = rig.site.node.run(command, check=False, timeout=110)
     assert done.returncode == 0, done.stdout
     assert daemon.api.get("/readyz").is_success
+    assert "Service fuzzed was written" in daemon.log

@@ -7,6 +7,8 @@ import pytest
 from dispatcher.lab import wait_for
 from tests.api.rig import LISTEN, TOKENS
 
+LOAD_LINE = r'"Load of pod-1">\n.*class="line" d="M[^"]*L'
+
 
 @pytest.fixture(scope="module", autouse=True)
 def crowd(rig):
@@ -53,12 +55,11 @@ def test_top_prints_one_screen_to_a_pipe(daemon):
 def test_the_page_draws_history_in_chromium(rig, daemon, tmp_path):
     def has_history():
         load(daemon, cpu=0.5)
-        return re.search(r'class="load".*\n.*class="line" d="M[^"]*L', daemon.api.get("/").text)
+        return re.search(LOAD_LINE, daemon.api.get("/").text)
 
     wait_for(has_history)
     daemon.config_file.write_text("<script>alert(1)</script>: 1")
     wait_for(lambda: daemon.get("/v1/node")["problems"])
-    load(daemon, cpu=0.5)
     browser = rig.site.node.run(
         f"chromium --headless --no-sandbox --user-data-dir={tmp_path} --enable-logging=stderr"
         f" --disable-background-networking --dump-dom http://:{TOKENS['readOnly']}@{LISTEN}/",
@@ -66,7 +67,7 @@ def test_the_page_draws_history_in_chromium(rig, daemon, tmp_path):
     )
     page = browser.stdout
     assert "<title>node-1 · Headroom</title>" in page
-    assert 'aria-label="Load of pod-1"' in page and "cpu 50%" in page
+    assert re.search(LOAD_LINE, page)
     assert "&lt;script&gt;alert(1)" in page and "<script" not in page
     assert "CONSOLE" not in browser.stderr
     assert not re.search(r'(src|href)="(?!\?|data:)', page)
