@@ -4,12 +4,14 @@
 
 Eight backends of sizes 1 : 2 : 4 render sessions that cost 1 : 2.2 : 9. Each balancer in turn gets
 the same arrivals. Headroom is told no sizes. HAProxy's agents know them, and report absolute spare
-CPU five times a second. It needs about one idle core.
+CPU five times a second. It needs about one idle core: on a saturated machine every
+balancer loses frames, and Headroom rightly finds every backend full.
 """
 
 import threading
 from contextlib import suppress
 
+import psutil
 import typer
 from rich.console import Console
 from rich.table import Column, Table
@@ -99,11 +101,14 @@ def watch(set_up, visits, *, warm_up, seconds):
 def main(seconds: int = 120, stay: int = 15, load: float = 0.6, seed: int = 1, only: str = ""):
     """SECONDS are scored for each balancer whose name has ONLY in it, after a warm-up of STAY."""
     visits = plan_visits(seconds=stay + seconds, cores=load * sum(SIZES), stay=stay, seed=seed)
-    headings = "Time overloaded", f"Time at {SMOOTH_RATE}+ fps", "Sessions held at it", "Broken"
+    headings = "Time overloaded", f"Time at {SMOOTH_RATE}+ fps", "Held", "Broken", "Machine CPU"
     table = Table("Balancer", *(Column(heading, justify="right") for heading in headings))
-    table.caption = f"{len(visits)} sessions; {load:.0%} load. Held: never below that rate."
+    table.caption = (
+        f"{len(visits)} sessions; {load:.0%} load. Held: sessions that were never slower."
+    )
     console = Console()
     for name in (name for name in BALANCERS if only in name):
+        psutil.cpu_percent()
         with console.status(name):
             audience = watch(BALANCERS[name], visits, warm_up=stay, seconds=seconds)
         held = sum(not viewer.has_stuttered for viewer in audience.everyone)
@@ -113,6 +118,7 @@ def main(seconds: int = 120, stay: int = 15, load: float = 0.6, seed: int = 1, o
             f"{audience.score.smooth_share:.2%}",
             f"{held / len(audience.everyone):.1%}",
             str(audience.broken),
+            f"{psutil.cpu_percent():.0f}%",
         )
     console.print(table)
 
