@@ -45,7 +45,7 @@ def test_two_sites_may_use_the_same_addresses(world, sites):
     assert vip_on(world, NODE, "late") == "192.0.2.11"
     west = world.follow(settings={"node": "far"}).until()
     assert list(west.services) == [world.key("web")]
-    assert west.settings.interfaces == ("other",)
+    assert west.settings.extra_interfaces == ("other",)
 
 
 def test_any_node_label_can_name_the_pool(world):

@@ -88,6 +88,7 @@ def test_terminating_pods_keep_their_sessions_and_take_new_ones_only_as_a_last_r
     source = world.follow()
     backends = source.backends(world.key("web"), "leaving", "gone", "starting", "ready")
     assert [name for name, each in backends.items() if not each.drain] == ["ready"]
+    assert [name for name, each in backends.items() if not each.ready] == ["starting"]
     world.slice("web", leaving, gone, starting)
     backends = source.backends(world.key("web"), "leaving", "gone", "starting")
     assert [name for name, each in backends.items() if not each.drain] == ["leaving"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import threading
 
 from dispatcher.controller import controller
@@ -80,6 +81,15 @@ def endpoint(pod, address, node=NODE, **conditions):
         **({"nodeName": node} if node else {}),
         **({"targetRef": {"kind": "Pod", "name": pod}} if pod else {}),
     }
+
+
+def owner_of(vip, client, nodes):
+    """The node that the client sends the VIP's packets to."""
+    entry = client.run(f"ip neighbour show {vip}").stdout
+    for node in nodes:
+        if json.loads(node.run("ip -json link show eth0").stdout)[0]["address"] in entry:
+            return node
+    return None
 
 
 class World(contextlib.ExitStack):
@@ -190,8 +200,9 @@ class World(contextlib.ExitStack):
 
     def follow(self, *, link=None, settings=None, **options):
         """Start a source, with the rights that the chart gives it."""
+        pool = {"keyFile": self.directory / "pool.key"} if "peer_selector" in options else None
         options = {
-            "settings": NodeSettings(**{"node": NODE} | (settings or {})),
+            "settings": NodeSettings(**{"node": NODE, "pool": pool} | (settings or {})),
             "state_dir": self.directory / "state",
             "lb_class": CLASS,
             "pool_label": POOL_LABEL,

@@ -6,7 +6,7 @@
 {{- $name := include "headroom.name" . }}
 {{- $subject := list . "dispatcher" }}
 {{- $values := .Values.dispatcher }}
-{{- $settings := toYaml $values.settings }}
+{{- $settings := merge (dict "pool" (dict "keyFile" "/etc/headroom/pool.key")) $values.settings | toYaml }}
 {{- $appArmorIsField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{ include "headroom.account" (dict "root" . "component" "dispatcher" "clusterRules" (include "headroom.dispatcher.rules" .)) }}
 ---

@@ -120,6 +120,8 @@ class Cluster:
             yield "kubernetes", self.fault
         if self._local.problem:
             yield "kubelet", self._local.problem
+        if self._census.problem:
+            yield "pool", self._census.problem
         if self._nodes.items and self.node not in self._nodes.items:
             yield "node", f"the cluster has no Node named {self.node}: set --node"
 
@@ -134,7 +136,7 @@ class Cluster:
             self._recount = False
             self._census.take(
                 self._nodes.items,
-                self._dispatchers.items.values(),
+                list(self._dispatchers.items.values()),
                 self._address_pools.items.values(),
             )
             current = self._census.current

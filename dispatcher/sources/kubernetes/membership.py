@@ -1,12 +1,13 @@
 """This node's place in the cluster: its pool, its peers, and whether it may own addresses."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from dispatcher.model.base import Model
 from dispatcher.model.config import NodeSettings
 from dispatcher.model.kubernetes import AddressPoolSpec
-from dispatcher.model.service import HostAddress
+from dispatcher.model.pool import MAX_PEERS, Peer
+from dispatcher.model.service import Address, HostAddress
 from dispatcher.sources.kubernetes.objects import Node, Pod
 from dispatcher.sources.kubernetes.options import Options
 
@@ -14,26 +15,36 @@ from dispatcher.sources.kubernetes.options import Options
 class Membership(Model):
     node_pool: str = ""
     peers: dict[str, HostAddress] = {}
-    draining: bool = False
+    cordoned: bool = False
     interfaces: tuple[str, ...] = ()
 
     def apply(self, settings: NodeSettings) -> NodeSettings:
-        return settings.model_copy(update={"interfaces": settings.interfaces or self.interfaces})
+        peers = tuple(Peer(name=name, address=address) for name, address in self.peers.items())
+        return settings.model_copy(
+            update={
+                "pool": settings.pool and settings.pool.model_copy(update={"peers": peers}),
+                "cordoned": settings.cordoned or self.cordoned,
+                "extra_interfaces": tuple(sorted({*settings.extra_interfaces, *self.interfaces})),
+            }
+        )
 
 
 class Census:
-    """Works out the Membership, and remembers who ran a dispatcher a moment ago."""
+    """Works out the Membership.
+
+    A node is a peer while its dispatcher is ready, and for a while on either side. Before: if it
+    started unheard, it would take every VIP. After: its programs forward through a restart.
+    """
 
     def __init__(self, options: Options, former: Membership) -> None:
-        self._options = options
         self.current = former
+        self.problem: str | None = None
+        self.next_expiry: float | None = None
+        self._options = options
         self._ready = set(former.peers)
+        # When each stops being a peer.
+        self._joining: dict[str, float] = {}
         self._leaving: dict[str, float] = {}
-        """When each node whose dispatcher is away stops being a peer."""
-
-    @property
-    def next_expiry(self) -> float | None:
-        return min(self._leaving.values(), default=None)
 
     def pool_of(self, node: Node | None) -> str:
         return node.labels.get(self._options.pool_label, "") if node else ""
@@ -41,33 +52,52 @@ class Census:
     def take(
         self,
         nodes: Mapping[str, Node],
-        dispatchers: Iterable[Pod],
+        dispatchers: Sequence[Pod],
         address_pools: Iterable[AddressPoolSpec],
     ) -> None:
-        own = nodes.get(self._options.settings.node)
+        settings = self._options.settings
+        own = nodes.get(settings.node)
         # A Node that is deleted and registered again must not drop its Services in between.
         pool = self.pool_of(own) if own else self.current.node_pool
-        members = (nodes.get(name) for name in sorted(self._present(dispatchers)))
-        interfaces = (
-            name for spec in address_pools if spec.serves(pool) for name in spec.interfaces
-        )
+        if self._options.peer_selector:
+            present = (nodes[name] for name in self._present(dispatchers) if name in nodes)
+            peers = self._addresses(each for each in present if self.pool_of(each) == pool)
+        else:
+            peers = (
+                {each.name: each.address for each in settings.pool.peers} if settings.pool else {}
+            )
+        serving = (each for each in address_pools if each.serves(pool))
         self.current = Membership(
             node_pool=pool,
-            peers={
-                node.name: node.addresses[0]
-                for node in members
-                if node and node.addresses and self.pool_of(node) == pool
-            },
-            draining=own is not None and (own.cordoned or own.excluded),
-            interfaces=tuple(sorted(set(interfaces))),
+            peers=peers,
+            cordoned=own is not None and (own.cordoned or own.excluded),
+            interfaces=tuple(sorted({name for each in serving for name in each.interfaces})),
         )
 
-    def _present(self, dispatchers: Iterable[Pod]) -> set[str]:
+    def _present(self, dispatchers: Sequence[Pod]) -> list[str]:
+        """The ready come first."""
         now = time.monotonic()
-        ready = {pod.node for pod in dispatchers if pod.ready and pod.node}
-        self._leaving |= dict.fromkeys(self._ready - ready, now + self._options.peer_grace)
-        self._leaving = {
-            node: end for node, end in self._leaving.items() if end > now and node not in ready
-        }
+        end = now + self._options.peer_grace
+        ready = {pod.node for pod in dispatchers if pod.node and pod.ready}
+        starting = {pod.node for pod in dispatchers if pod.node and pod.hopeful} - ready
+        self._joining = {node: self._joining.get(node, end) for node in starting}
+        self._leaving |= dict.fromkeys(self._ready - ready, end)
+        self._leaving = {node: at for node, at in self._leaving.items() if node not in ready}
         self._ready = ready
-        return ready | self._leaving.keys()
+        waiting = [
+            each for each in (*self._joining.items(), *self._leaving.items()) if each[1] > now
+        ]
+        self.next_expiry = min((at for _, at in waiting), default=None)
+        return [*sorted(ready), *sorted({node for node, _ in waiting})]
+
+    def _addresses(self, nodes: Iterable[Node]) -> dict[str, Address]:
+        names: dict[Address, str] = {}
+        for node in nodes:
+            if node.addresses:  # A replaced machine's Node may linger, with the same address.
+                names.setdefault(node.addresses[0], node.name)
+        self.problem = None
+        if len(names) > MAX_PEERS:
+            self.problem = (
+                f"{len(names)} nodes run a dispatcher, and a pool has {MAX_PEERS} at most"
+            )
+        return dict(sorted((name, address) for address, name in names.items())[:MAX_PEERS])

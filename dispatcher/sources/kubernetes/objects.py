@@ -219,6 +219,8 @@ class Pod:
     node: str | None
     started: bool
     ready: bool
+    hopeful: bool
+    """It runs, and its last run did not give up with an error."""
     wants_gpu: bool
 
     @classmethod
@@ -235,8 +237,14 @@ class Pod:
             node=spec.get("nodeName"),
             started="podIP" in status and status.get("phase") not in ("Succeeded", "Failed"),
             ready=conditions.get("Ready") == "True",
+            hopeful=any(map(_is_hopeful, status.get("containerStatuses") or ())),
             wants_gpu=any(map(is_gpu, limits)),
         )
+
+
+def _is_hopeful(container: Json) -> bool:
+    last = container.get("lastState", {}).get("terminated", {})
+    return "running" in container.get("state", {}) and last.get("exitCode") != 1
 
 
 @dataclass(frozen=True, slots=True)

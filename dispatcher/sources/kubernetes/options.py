@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dispatcher.model.config import NodeSettings
+from dispatcher.model.errors import InvalidError
 from dispatcher.model.faults import validate
 from dispatcher.sources.document import Document
 from dispatcher.sources.kubernetes.mirror import Pace
@@ -12,7 +13,7 @@ from dispatcher.sources.kubernetes.mirror import Pace
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     settings: NodeSettings
-    """The cluster adds the peers, and whether this node is draining."""
+    """The cluster adds the peers, and whether this node is cordoned."""
     state_dir: Path
     lb_class: str | None = None
     pool_label: str
@@ -25,6 +26,10 @@ class Options:
     cgroup_root: Path = Path("/sys/fs/cgroup")
     kubelet_socket: Path = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
     pace: Pace = field(default_factory=Pace)
+
+    def __post_init__(self) -> None:
+        if self.peer_selector and not self.settings.pool:
+            raise InvalidError("--peer-selector needs pool.keyFile in the --settings file")
 
 
 def read_settings(path: Path | None, node: str | None) -> NodeSettings:

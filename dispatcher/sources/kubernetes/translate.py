@@ -144,6 +144,7 @@ def _backend(
         "addresses": [address for _, address in sorted(candidate.addresses.items())],
         "node": endpoint.node,
         "drain": not (endpoint.ready or last_resort),
+        "ready": endpoint.ready or endpoint.terminating,
         "ports": candidate.ports,
     }
     if label_keys:

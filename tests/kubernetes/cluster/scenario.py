@@ -14,6 +14,7 @@ import pytest
 from dispatcher.lab import Session, wait_for
 from tests.kubernetes.cluster.nodes import Cluster
 from tests.kubernetes.devices import GPU, device_plugin
+from tests.kubernetes.world import owner_of
 
 PORT = 7000
 DISPATCHERS = ("edge-1", "edge-2")
@@ -122,12 +123,8 @@ def talking(cluster, vip, sessions):
 
 
 def owner(cluster, vip):
-    """The node that the client sends the VIP's packets to."""
-    entry = cluster.client.run(f"ip neighbour show {vip}").stdout
-    for name, node in cluster.nodes.items():
-        if json.loads(node.host.run("ip -json link show eth0").stdout)[0]["address"] in entry:
-            return name
-    return None
+    found = owner_of(vip, cluster.client, [each.host for each in cluster.nodes.values()])
+    return found and found.name
 
 
 def backend(cluster, node, pod):
