@@ -12,12 +12,15 @@ import numpy as np
 from dispatcher.datapath import Datapath
 from dispatcher.health import HealthMonitor
 from dispatcher.load import LoadMonitor
+from dispatcher.load.sites import SiteMonitor
 from dispatcher.model.errors import ConflictError, HostError
 from dispatcher.model.load import Loads, Report
 from dispatcher.model.plan import Counts, Delivery, Member, Plan, Roster
 from dispatcher.model.service import Override
 from dispatcher.model.status import BackendState, BackendStatus, Verdict
 from dispatcher.placement import Placer
+from dispatcher.placement.overflow import Overflow, without_sites
+from dispatcher.placement.zones import Zoning
 from dispatcher.pool import PoolNode
 from dispatcher.pool.reports import pooled_shares
 from dispatcher.state import StateFile
@@ -36,7 +39,8 @@ class Steering:
         self._datapath, self._pool = datapath, pool
         self._unready: dict[str, list[int]] = {}
         self._learned = StateFile(state_dir / "learned.json", _LEARNED_VERSION)
-        self.load, self.health = LoadMonitor(), HealthMonitor()
+        self.load, self.health, self.sites = LoadMonitor(), HealthMonitor(), SiteMonitor()
+        self._overflow, self._zoning = Overflow(), Zoning()
         self._placer = Placer(self._learned.load())
         self.problem = self._learned.problem
         self.is_behind = True
@@ -46,17 +50,19 @@ class Steering:
     def watch(self, roster: Roster) -> None:
         # A peer measures and checks its own backends.
         ours = tuple(each for each in roster.members if each.delivery is not Delivery.PEER)
-        for monitor in (self.load, self.health):
-            monitor.watch(replace(roster, members=ours))
-        self._placer.watch(roster)
-        self._pool.watch(roster)
+        self.health.watch(replace(roster, members=ours))
+        self.load.watch(without_sites(replace(roster, members=ours)))
+        self._placer.watch(without_sites(roster))
+        for watcher in (self._pool, self.sites, self._overflow, self._zoning):
+            watcher.watch(roster)
         self._unready.pop(roster.service.name, None)
         if unready := [each.row for each in roster.members if not each.backend.ready]:
             self._unready[roster.service.name] = unready
         self.is_behind = True
 
     def forget(self, service: str) -> None:
-        for watcher in (self.load, self.health, self._placer, self._pool):
+        monitors = self.load, self.health, self.sites
+        for watcher in (*monitors, self._placer, self._pool, self._overflow, self._zoning):
             watcher.forget(service)
         self._unready.pop(service, None)
         self.is_behind = True
@@ -65,6 +71,8 @@ class Steering:
         if member.delivery is Delivery.PEER:
             name, node = member.backend.name, member.backend.node
             raise ConflictError(f"{name} lives behind {node}: push its load to that node")
+        if member.backend.site:
+            raise ConflictError(f"{member.backend.name} is another site: it reports its own room")
         self.load.push(member.row, report)
 
     def tick(self, now: float) -> None:
@@ -74,7 +82,11 @@ class Steering:
         for rows in self._unready.values():
             up[rows] = False
         place = functools.partial(self._placer.tick, now, self._loads)
-        self._plan = self._pool.decide(place, self.counts, self._loads, up, now)
+        plan = self._pool.decide(place, self.counts, self._loads, up, now)
+        assert plan.elsewhere is not None
+        taken = self.counts.sessions + self.counts.reserved + plan.elsewhere
+        plan = self._overflow.steer(plan, taken, up, self.sites.sample(now), now)
+        self._plan = self._zoning.steer(plan, self.counts, taken)
         self._datapath.publish(self._plan)
         self._pool.review()
         self.is_behind, self.ticked_at = False, now
@@ -100,26 +112,27 @@ class Steering:
                 zip(verdicts, pooled_shares(self._plan, self.counts, list(verdicts)), strict=True)
             )
         total = sum(shares.values()) or 1
+        verdicts |= self._overflow.verdicts(roster.service.name)
         rules = list(enumerate(roster.service.policy.rules, 1))
-        statuses = []
+        statuses = {}
         for member in roster.members:
             row, backend = member.row, member.backend
             facts = vars(verdicts[row]) | self._observed(member, verdicts[row])
-            statuses.append(
-                BackendStatus(
-                    **facts | {"share": shares[row] / total},
-                    name=backend.name,
-                    addresses=tuple(map(str, backend.addresses)),
-                    delivery=member.delivery,
-                    weight=backend.weight,
-                    override=overrides.get(backend.name),
-                    sessions=self._datapath.catalog.rows.sessions(row),
-                    rules=tuple(
-                        n for n, rule in rules if rule.backends.items() <= backend.labels.items()
-                    ),
-                )
+            statuses[row] = BackendStatus(
+                **facts | {"share": shares.get(row, 0) / total},
+                name=backend.name,
+                addresses=tuple(map(str, backend.addresses)),
+                delivery=member.delivery,
+                weight=backend.weight,
+                override=overrides.get(backend.name),
+                sessions=self._datapath.catalog.rows.sessions(row),
+                rules=tuple(
+                    n for n, rule in rules if rule.backends.items() <= backend.labels.items()
+                ),
             )
-        return statuses
+        for adviser in (self._overflow, self._zoning):
+            adviser.amend(roster.service.name, statuses)
+        return list(statuses.values())
 
     def _observed(self, member: Member, verdict: Verdict) -> dict[str, Any]:
         row = member.row

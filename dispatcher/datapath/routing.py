@@ -45,6 +45,9 @@ class Routing:
         """`reachable` gives, by backend name, the addresses that packets can be sent to."""
         self._service = service
         self._versions = {name: {each.version for each in reachable[name]} for name in reachable}
+        sites = filter(None, (each.site for each in service.backends))
+        self._relayers = {network for site in sites for network in site.senders}
+        """Where other sites send from. What they pass to us is never passed on."""
         self.groups: dict[int, tuple[Backend, ...]] = {}
         self.source_groups: dict[int, dict[Network, int]] = {}
         """The longest prefix that holds a client gives its group. The first holds everyone."""
@@ -92,9 +95,10 @@ class Routing:
         for position, rule in rules.items():
             for network in rule.match.sources or [everywhere]:
                 first_rule.setdefault(network, position)
-        networks = {each for each in (everywhere, *allowed, *first_rule) if each.version == version}
+        named = (everywhere, *allowed, *first_rule, *self._relayers)
+        networks = {each for each in named if each.version == version}
 
-        groups: dict[int | None, int] = {}
+        groups: dict[tuple[int | None, bool], int] = {}
         table = self.source_groups[number] = {}
         enclosing: list[Network] = []
         for network in sorted(networks, key=lambda each: (each.network_address, each.prefixlen)):
@@ -105,14 +109,17 @@ class Routing:
             first = min(
                 (first_rule[each] for each in enclosing if each in first_rule), default=None
             )
-            if first not in groups:
-                groups[first] = self._group(None if first is None else rules[first], version, port)
-            table[network] = groups[first]
+            stays = not self._relayers.isdisjoint(enclosing)
+            if (first, stays) not in groups:
+                chosen = None if first is None else rules[first]
+                groups[first, stays] = self._group(chosen, version, port, stays=stays)
+            table[network] = groups[first, stays]
         return number
 
-    def _group(self, rule: Rule | None, version: int, port: Port) -> int:
+    def _group(self, rule: Rule | None, version: int, port: Port, *, stays: bool = False) -> int:
         labels = rule.backends.items() if rule else {}.items()
         selected = [each for each in self._service.backends if labels <= each.labels.items()]
+        selected = [each for each in selected if not (stays and each.site)]
         able = [
             backend
             for backend in selected
@@ -120,7 +127,7 @@ class Routing:
         ]
         # Where every selected backend can serve, families and ports share one group.
         narrowed_by = () if len(able) == len(selected) else (version, _port_name(port))
-        number = digest(self._service.name, sorted(labels), *narrowed_by)
+        number = digest(self._service.name, sorted(labels), *narrowed_by, *["stays"] * stays)
         self.groups[number] = tuple(able)
         return number
 

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from dispatcher.model.base import Choice, Duration, Fraction, Model, PortNumber, UrlPath
+from dispatcher.model.sites import RemoteSite
 
 _GPU_NAME = re.compile(
     r"(\d{1,3}|(GPU|MIG)-[\w/-]{1,80}|nvidia\d{1,3}(/vgpu\d+)?|tegra"
@@ -137,11 +138,14 @@ class LoadSpec(ReportedLoad):
     """A process, with its descendants."""
     gpu: Annotated[tuple[GpuName, ...], Field(max_length=64)] = ()
     """The GPUs and NPUs that the backend uses. By default, those that its processes have open."""
+    site: RemoteSite | None = None
 
     @model_validator(mode="after")
     def _one_way_to_find_processes(self) -> Self:
         if self.cgroup and self.pid:
             raise ValueError("expected cgroup or pid, not both")
+        if self.site and any(value for key, value in self if key != "site"):
+            raise ValueError("expected no other source beside site")
         return self
 
 

@@ -115,18 +115,6 @@ class Backend(Model):
     def site(self) -> RemoteSite | None:
         return self.load.site if self.load else None
 
-    @model_validator(mode="after")
-    def _a_site_can_be_told_apart(self) -> Self:
-        if self.site and self.node:
-            raise NestedError("another site lives behind no node of this pool", "node")
-        for address in self.addresses if self.site else ():
-            if self.site and all(each.version != address.version for each in self.site.senders):
-                message = f"expected the IPv{address.version} addresses that the site sends from"
-                raise NestedError(
-                    f"{message}, so that none is sent back", "load", "site", "sources"
-                )
-        return self
-
     def address_of(self, version: int) -> Address | None:
         return next((each for each in self.addresses if each.version == version), None)
 
@@ -153,6 +141,7 @@ class Service(Model):
         self._check_vips()
         self._check_ports()
         self._check_backends()
+        self._check_sites()
 
     def check_port_names(self, *path: str | int) -> None:
         """In what a person wrote, a name that no backend has is a slip. In a cluster it is not."""
@@ -160,6 +149,25 @@ class Service(Model):
             if self.backends and not any(backend.port_for(port) for backend in self.backends):
                 message = f"no backend has a port named {port.target_port} in its `ports`"
                 raise NestedError(message, *path, "ports", index, "targetPort")
+
+    @property
+    def has_sites(self) -> bool:
+        return any(each.site for each in self.backends)
+
+    def _check_sites(self) -> None:
+        for index, backend in enumerate(self.backends):
+            if not backend.site:
+                continue
+            path = ("backends", index)
+            if backend.node:
+                raise NestedError("another site lives behind no node of this pool", *path, "node")
+            known = {each.version for each in backend.site.senders}
+            if lacking := {each.version for each in backend.addresses} - known:
+                message = f"expected the IPv{min(lacking)} addresses that the site sends from"
+                raise NestedError(message, *path, "load", "site", "sources")
+            if self.session_affinity is Affinity.CLIENT_IP and not self.policy.session_ports:
+                message = "another site would take all our clients for one: set policy.sessionPorts"
+                raise NestedError(message, "sessionAffinity")
 
     def _check_vips(self) -> None:
         refuse_repeats(self.vips, "vips")

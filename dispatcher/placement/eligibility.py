@@ -10,7 +10,7 @@ from dispatcher.placement.readings import Readings
 
 _TIERS_A_DEVICE = 4096
 """One for each backend that a Service may have."""
-_LAST_TIER = 0xFFFF
+LAST_TIER = 0xFFFF
 
 
 class Health(Columns):
@@ -32,12 +32,12 @@ def tiers(fleet: Fleet, readings: Readings, up: Flags) -> NDArray[np.uint16]:
     has_gpu = readings.live[Gauge.GPU] | readings.missing[Gauge.GPU]
     has_vpu = readings.live[Gauge.VPU] | readings.missing[Gauge.VPU]
     device = np.select([has_gpu & has_vpu, has_gpu, has_vpu], [np.minimum(gpu, vpu), gpu, vpu], cpu)
-    return np.where(up, device * _TIERS_A_DEVICE + fleet.turn, _LAST_TIER).astype(np.uint16)
+    return np.where(up, device * _TIERS_A_DEVICE + fleet.turn, LAST_TIER).astype(np.uint16)
 
 
 def first_choice(fleet: Fleet, has_room: Flags, tier: NDArray[np.uint16]) -> Flags:
     """The backends with room in the best tier of their Service that has any."""
-    best = np.full(fleet.services, _LAST_TIER, np.uint16)
+    best = np.full(fleet.services, LAST_TIER, np.uint16)
     np.minimum.at(best, fleet.service[has_room], tier[has_room])
     first: Flags = has_room & (tier == best[fleet.service])
     return first

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dispatcher.model.division import DistributionType
 from dispatcher.model.load import Gauge, Usage
 from dispatcher.model.plan import UNLIMITED, Roster
 from dispatcher.model.policy import Algorithm, Device, Limits, WhenFull
@@ -42,6 +43,7 @@ class Fleet(Columns):
     counts_only = column(False, dtype=bool)
     """Is ranked by sessions alone."""
     waits = column(False, dtype=bool)
+    refuses = column(False, dtype=bool)
     acts_on_guess = column(False, dtype=bool)
     """May be called full on a guessed cost, because that only delays or redirects a session."""
 
@@ -73,10 +75,13 @@ class Fleet(Columns):
         squeezes = policy.algorithm is Algorithm.SQUEEZE
         heeds_load = policy.algorithm not in (Algorithm.HASH, Algorithm.RANDOM)
         waits = policy.when_full is WhenFull.WAIT
-        overflows = policy.when_full is WhenFull.SPREAD and (squeezes or bool(policy.devices))
+        ordered = policy.distribution and policy.distribution.type is DistributionType.ORDERED
+        has_next = squeezes or policy.devices or ordered or watched.roster.service.has_sites
+        overflows = policy.when_full is WhenFull.SPREAD and bool(has_next)
         self.heeds_load[rows] = heeds_load
         self.counts_only[rows] = not squeezes and policy.algorithm is not Algorithm.BALANCE
         self.waits[rows] = waits
+        self.refuses[rows] = policy.when_full is WhenFull.REJECT
         self.acts_on_guess[rows] = waits or overflows
         if heeds_load and policy.devices:
             self.preference[:, rows] = [[(*policy.devices, each).index(each)] for each in Device]

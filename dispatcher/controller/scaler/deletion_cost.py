@@ -20,8 +20,8 @@ WRITTEN = f"{GROUP}/deletion-cost"
 """A copy of the cost. Where the two differ, somebody else sets it, and we leave it alone."""
 
 _SESSIONS = re.compile(
-    rb'\nheadroom_backend_sessions\{backend="([a-z0-9][a-z0-9.-]*)",'
-    rb'service="([a-z0-9-]+)\.([a-z0-9-]+)"\} ([0-9.e+]+)'
+    rb'\nheadroom_backend_sessions\{service="([a-z0-9-]+)\.([a-z0-9-]+)",'
+    rb'backend="([a-z0-9][a-z0-9.-]*)"\} ([0-9.e+]+)'
 )
 _EXACT_BITS = 4
 
@@ -65,7 +65,7 @@ class DeletionCosts:
         for page in asyncio.as_completed(
             [_scrape(http, url) for url in self._dispatchers.items.values()]
         ):
-            for name, service, namespace, number in await page:
+            for service, namespace, name, number in await page:
                 key = (namespace.decode(), name.decode()), service
                 by_service[key] = max(by_service.get(key, 0), int(float(number)))
         sessions: Counter[Pod] = Counter()
