@@ -49,6 +49,7 @@ class Host:
             _check(_libc.unshare(_CLONE_NEWNET))
             self._namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
         lab.callback(os.close, self._namespace)
+        lab.empty_namespace_at_exit(self._namespace)
         for links in ("all", "default"):
             self.sysctl(f"net.ipv6.conf.{links}.accept_dad", 0)
             # A new namespace inherits the machine's IPv4 settings.

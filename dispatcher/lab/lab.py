@@ -3,6 +3,7 @@
 import itertools
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -51,8 +52,8 @@ class Process(subprocess.Popen[str]):
 class Lab(ExitStack):
     """Owns all that is built in it, and removes it on leaving the `with` block.
 
-    Namespaces have no names and last as long as our descriptors. Every process joins one
-    process group, which the janitor kills before it removes cgroups and files.
+    Namespaces have no names and last as long as our descriptors. The janitor kills the lab's
+    process group and whatever else runs in its namespaces, then removes cgroups and files.
     """
 
     def __enter__(self) -> Self:
@@ -66,24 +67,31 @@ class Lab(ExitStack):
             ["sleep", "infinity"], stdout=subprocess.DEVNULL, process_group=0
         )
         janitor = Path(__file__).with_name("janitor.py")
-        self._janitor = subprocess.Popen(
-            arguments([sys.executable, "-IS", janitor, self._group_leader.pid, self.directory]),
-            stdin=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        duties = os.getpid(), self._group_leader.pid, self.directory
+        self._to_janitor, its_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with its_end:
+            self._janitor = subprocess.Popen(
+                arguments([sys.executable, "-IS", janitor, *duties]),
+                stdin=its_end.fileno(),
+                start_new_session=True,
+            )
         self.callback(self._clear_up)
         return self
 
     def _clear_up(self) -> None:
-        self._janitor.communicate("\n")
+        with self._to_janitor:
+            self._to_janitor.shutdown(socket.SHUT_WR)  # a forked child may hold a copy
+        self._janitor.wait()
         self._group_leader.wait()
         for process in self.processes:
             with process:  # closes its pipes and reaps it
                 process.kill()
 
     def remove_cgroup_at_exit(self, cgroup: Path) -> None:
-        print(cgroup, file=self._janitor.stdin, flush=True)
+        self._to_janitor.send(bytes(cgroup))
+
+    def empty_namespace_at_exit(self, descriptor: int) -> None:
+        socket.send_fds(self._to_janitor, [b"namespace"], [descriptor])
 
     @cached_property
     def bpffs(self) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dispatcher.lab import Cgroup, Host, LabError, Session, Site, wait_for
+from dispatcher.lab import Cgroup, Host, Lab, LabError, Session, Site, wait_for
 
 
 @pytest.mark.parametrize("udp", [False, True])
@@ -68,7 +68,10 @@ import time
 from dispatcher.lab import *
 with Lab() as lab:
     cgroup = Cgroup(lab, "a", cpu=0.5)
-    Site(lab).client.spawn("sh -c 'sleep 60 & sleep 60'", cgroup=cgroup)
+    # setsid leaves the process group.
+    script = "setsid sh -c 'echo up; sleep 60' & wait"
+    child = Site(lab).client.spawn(["sh", "-c", script], cgroup=cgroup)
+    wait_for(lambda: child.log)
     print(lab.bpffs.parent, flush=True)
     time.sleep(60)
 """
@@ -87,6 +90,13 @@ def test_nothing_is_left_behind(how):
     assert directory.name not in Path("/proc/mounts").read_text()
     for depth in ("", "*/"):
         assert not list(Path("/sys/fs/cgroup").glob(f"{depth}{directory.name}*"))
+
+
+def test_another_labs_processes_are_left_alone(lab):
+    bystander = Host(lab, "a").spawn("sleep 60")
+    with Lab() as other:
+        Host(other, "a").spawn("sleep 60")
+    assert bystander.poll() is None
 
 
 def has_ended(process):
