@@ -1,7 +1,7 @@
 // ClientIP affinity. A client is a newcomer until a flow of its is confirmed, so that a flood of
 // forged sources can push out only other newcomers.
 
-#include "stage.h"
+#include "work.h"
 
 #define NEWCOMER_SECONDS (TIMEOUT_DATAGRAM / SECOND)
 

@@ -1,7 +1,7 @@
 // Programs that the daemon runs with BPF_PROG_TEST_RUN. They reuse the stages, so that only C
 // ever changes a flow, and only under the lock.
 
-#include "select.h"
+#include "choose.h"
 
 // Each run does the next entry of `errands`.
 int headroom_errand(struct __sk_buff *skb) {

@@ -46,6 +46,7 @@ SPARSE("hash", tables, u64, struct table, 1 << 15);
 SPARSE("hash", pages, struct page_key, struct page, 1 << 18);
 SPARSE("hash", affinities, struct client_key, struct affinity, 1 << 18);
 SPARSE("hash", visits, struct client_key, struct visit, 1 << 18);
+SPARSE("hash", sockets, u64, struct socket, 1 << 18);
 SPARSE("hash", vips, struct address, struct vip, 1 << 16);
 SPARSE("hash", links, u32, struct link, 1 << 13);
 SPARSE("lpm_trie", exits, struct prefix_key, u32, 1 << 13); // each route's interface

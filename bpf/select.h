@@ -1,5 +1,4 @@
-// Stage `choose`: the backend for a new session. `Plan` in dispatcher/model/plan.py states the
-// rule.
+// Choosing the backend for a new session. `Plan` in dispatcher/model/plan.py states the rule.
 
 #include "affinity.h"
 
@@ -163,46 +162,6 @@ INLINE u32 binding_number(const struct route *route, u32 row) {
     return number ? *number : 0;
 }
 
-// Sends a new flow on to `claim`.
-INLINE int open_flow(context *ctx, struct work *work, u32 binding) {
-    if (work->errand_kind == ERRAND_PICK)
-        return finish_errand(work, binding);
-    u8 affinity = work->frontend.affinity;
-    work->found.flow.binding = binding;
-    work->found.flow.status = (work->packet.tuple.protocol == TCP ? FLOW_TCP : 0) |
-                              (affinity == AFFINITY_JOIN ? FLOW_JOINS : 0) |
-                              (affinity == AFFINITY_LEAD ? FLOW_LEADS : 0);
-    work->port_attempts = 0;
-    return go(ctx, STAGE_CLAIM);
-}
-
-INLINE int start_choosing(context *ctx, struct work *work) {
-    work->best.standing = INELIGIBLE;
-    work->pages_compared = work->has_drawn = work->best.tier = 0;
-    work->first_page = chance() >> 1;
-    return go(ctx, STAGE_CHOOSE);
-}
-
-INLINE int settle_for_best(context *ctx, struct work *work, const struct group *group) {
-    enum standing standing = work->best.standing;
-    if (standing == INELIGIBLE)
-        return refuse(ctx, work, DROP_NO_BACKEND);
-    if (group->when_full == WHEN_FULL_WAIT && standing != HAS_ROOM)
-        return drop(DROP_NO_ROOM);
-    if (standing == CAPPED || (group->when_full == WHEN_FULL_REJECT && standing == FULL))
-        return refuse(ctx, work, DROP_NO_ROOM);
-
-    u32 binding = binding_number(&work->frontend.route, work->best.row);
-    if (!binding) { // the table is a moment older than the group
-        work->best.standing = INELIGIBLE;
-        work->pages_compared = 0;
-        return go(ctx, STAGE_CHOOSE);
-    }
-    if (work->frontend.affinity && !work->keeps_affinity)
-        remember_newcomer(&work->packet.tuple.source, work->frontend.service, work->best.row);
-    return open_flow(ctx, work, binding);
-}
-
 INLINE bool uses_table(const struct work *work, const struct group *group) {
     if (group->method == METHOD_BEST_DRAW)
         return group->members > SMALL_GROUP && !group->has_zones;
@@ -211,28 +170,46 @@ INLINE bool uses_table(const struct work *work, const struct group *group) {
     return group->method != METHOD_COMPARE;
 }
 
-// Each run takes one step.
-int stage_choose(context *ctx) {
-    struct work *work = work_of(ctx);
-    if (!work)
-        return VERDICT_DROP;
-    u64 number = work->frontend.route.group;
-    struct group *group = groups.lookup(&number);
-    if (!group || !group->members)
-        return refuse(ctx, work, DROP_NO_BACKEND);
+INLINE void begin_choice(struct work *work) {
+    work->best.standing = INELIGIBLE;
+    work->pages_compared = work->has_drawn = work->best.tier = 0;
+    work->first_page = chance() >> 1;
+}
 
-    // Draws might miss the zone whose turn it is, so with zones all members are compared first.
+// Draws, or compares a page. False when there is nothing more to do.
+INLINE bool improve_choice(struct work *work, const struct group *group) {
     u32 page_count = (group->members + PAGE_ROWS - 1) / PAGE_ROWS;
     bool compares = work->pages_compared < page_count && work->pages_compared < MOST_PAGES &&
                     (group->has_zones || !has_found_room(work));
+    // Draws might miss the zone whose turn it is, so with zones all members are compared first.
     if (!work->has_drawn && uses_table(work, group) && !(group->has_zones && compares)) {
         work->has_drawn = true;
         draw_from_table(work, group, ticks());
-    } else if (compares) {
+        return true;
+    }
+    if (compares)
         compare_page(work, group, (work->first_page + work->pages_compared++) % page_count,
                      ticks());
-    } else {
-        return settle_for_best(ctx, work, group);
-    }
-    return go(ctx, STAGE_CHOOSE);
+    return compares;
+}
+
+// Why the best candidate will not do, if it will not.
+INLINE enum drop judge_choice(const struct work *work, const struct group *group) {
+    enum standing standing = work->best.standing;
+    if (standing == INELIGIBLE)
+        return DROP_NO_BACKEND;
+    enum standing least = group->when_full == WHEN_FULL_WAIT     ? HAS_ROOM
+                          : group->when_full == WHEN_FULL_REJECT ? PROMISED
+                                                                 : LAST_RESORT;
+    return standing < least ? DROP_NO_ROOM : DROP_NONE;
+}
+
+INLINE struct group *group_of(const struct work *work) {
+    u64 number = work->frontend.route.group;
+    return groups.lookup(&number);
+}
+
+INLINE void remember_choice(const struct work *work) {
+    if (work->frontend.affinity && !work->keeps_affinity)
+        remember_newcomer(&work->packet.tuple.source, work->frontend.service, work->best.row);
 }

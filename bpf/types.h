@@ -114,7 +114,7 @@ struct hop {
 // One way from a VIP to a backend. It stays until its last flow ends.
 struct binding {
     struct address vip, backend;
-    struct address source; // this node's address, for full NAT
+    struct address source; // this node's address for full NAT; for a peer's backend, its own
     u8 protocol;
     bool is_v6;
     u8 delivery;
@@ -140,9 +140,10 @@ struct backend {
     bool usable;
     bool strict; // refuses sessions past its capacity
     bool is_remote;
-    u8 padding[5];
+    u8 padding;
     // Written here, under the flow lock.
     u32 sessions, pending;
+    u32 sockets;       // those of `sessions` that were placed at connect()
     u32 pending_since; // when `pending` last rose from zero
     u32 started, attempts, accepted, refused;
 };
@@ -288,6 +289,20 @@ struct affinity {
 struct visit {
     u32 joining, leading;
     u32 deleted;
+};
+
+// ---- Sockets
+
+struct destination {
+    u16 binding; // 0 if unused
+    u16 service_port;
+};
+
+// An unconnected UDP socket may be talking to several VIPs.
+#define DESTINATIONS 8
+struct socket {
+    struct destination destinations[DESTINATIONS];
+    u32 next;
 };
 
 // ---- The host

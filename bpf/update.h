@@ -2,6 +2,7 @@
 // the lock, which is what keeps them exact.
 
 #include "select.h"
+#include "stage.h"
 
 #define HAS_AFFINITY (FLOW_JOINS | FLOW_LEADS)
 

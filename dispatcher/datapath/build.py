@@ -82,7 +82,9 @@ class PinDirectory:
             )
         return build
 
-    async def stage(self, max_flows: int, *, seed: int | None = None) -> Path | None:
+    async def stage(
+        self, max_flows: int, *, sockets: bool = False, seed: int | None = None
+    ) -> Path | None:
         """Compile, unless the running build is the one wanted. With `seed`, for a simulation."""
         running = self.running_build()
         seeds = list(running.seeds) if running else _new_seeds(seed)
@@ -94,8 +96,9 @@ class PinDirectory:
             "RETURNED_MARK": f"{returned_mark}U",
             **{f"SEED_{number}": f"{value}ULL" for number, value in enumerate(seeds)},
         }
-        definitions = [f"{name}={value}" for name, value in constants.items()]
-        digest = _digest(definitions)
+        units = "xdp,tc,socket" if sockets else "xdp,tc"
+        arguments = [units, *(f"{name}={value}" for name, value in constants.items())]
+        digest = _digest(arguments)
         if running and running.digest == digest:
             return None
 
@@ -105,7 +108,7 @@ class PinDirectory:
                 (staging / name).mkdir(parents=True)
             if running:
                 self._carry_over(staging, keep_flows=running.max_flows == max_flows)
-            await _compile(staging, definitions)
+            await compile_into(staging, SOURCE_DIR, arguments)
         except BaseException:
             shutil.rmtree(staging)
             raise
@@ -123,7 +126,7 @@ class PinDirectory:
 
     def remove(self) -> None:
         self.release_retired()
-        for name in ("maps", "progs"):
+        for name in ("links", "maps", "progs"):
             shutil.rmtree(self.path / name, ignore_errors=True)
         if not any(self.path.iterdir()) and not self.path.is_mount():
             self.path.rmdir()
@@ -154,18 +157,18 @@ def _new_seeds(seed: int | None) -> list[int]:
     return [int.from_bytes(entropy[at : at + 8]) | 1 for at in (0, 8, 16)]  # multipliers are odd
 
 
-def _digest(definitions: list[str]) -> int:
+def _digest(arguments: list[str]) -> int:
     sources = [*sorted(SOURCE_DIR.glob("*.[ch]")), Path(compiler.__file__)]
-    text = b"".join(path.read_bytes() for path in sources) + " ".join(definitions).encode()
+    text = b"".join(path.read_bytes() for path in sources) + " ".join(arguments).encode()
     return int.from_bytes(hashlib.sha256(text).digest()[:8])
 
 
-async def _compile(staging: Path, definitions: list[str]) -> None:
+async def compile_into(staging: Path, sources: Path, arguments: list[str]) -> None:
     missing = HostError("bcc is missing: run `apt-get install python3-bpfcc`")
     if not Path(BCC_PYTHON).exists():
         raise missing
     child = await asyncio.create_subprocess_exec(
-        *(BCC_PYTHON, "-I", compiler.__file__, str(SOURCE_DIR), str(staging), *definitions),
+        *(BCC_PYTHON, "-I", compiler.__file__, str(sources), str(staging), *arguments),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )

@@ -167,7 +167,10 @@ class Catalog:
         delivery = self._constants[f"DELIVERY_{reach.delivery.name}"]
         shift = ((way.backend.port_for(port) or 0) - port.port) % 65536
         address = next(each for each in reach.sources if each.version == vip.version)
-        backend, source = pack_address(reach.peer or address), reach.sources[address]
+        backend, source = (
+            pack_address(reach.peer or address),
+            address if reach.peer else reach.sources[address],
+        )
         ends = backend, pack_address(source) if source else NO_ADDRESS, protocol
         binding = Binding(pack_address(vip), *ends, delivery, shift, row, owner)
         if reach.peer:

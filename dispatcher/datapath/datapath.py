@@ -17,6 +17,7 @@ from dispatcher.datapath.layouts import pack_address
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.network import Network
 from dispatcher.datapath.sessions import Sessions
+from dispatcher.datapath.sockets import SocketHooks
 from dispatcher.datapath.vips import Vips
 from dispatcher.model.config import NodeSettings
 from dispatcher.model.errors import NoRoomError
@@ -48,6 +49,7 @@ class Datapath:
         self.journal = Journal(self._maps, self.catalog, self.sessions)
         self.vips = Vips(self._maps, self.network.host.netlink)
         [self._kernel_settings] = self._maps.settings.share()
+        self._sockets = SocketHooks(pins.path, self._maps.sockets)
         self._fragments = EarlyFragments(self._maps)
         self._reaches: dict[str, dict[str, Reach]] = {}
         self._own_vips: dict[str, set[Address]] = {}
@@ -58,7 +60,11 @@ class Datapath:
 
     @classmethod
     async def open(cls, pins: PinDirectory, settings: NodeSettings) -> "Datapath":
-        datapath = cls(pins, await pins.stage(settings.max_flows), settings)
+        datapath = cls(
+            pins,
+            await pins.stage(settings.max_flows, sockets=bool(settings.socket_hooks)),
+            settings,
+        )
         await datapath.network.host.open()
         await datapath.network.refresh()
         datapath.network.host.is_stale = True  # so that the first chores finish the fitting
@@ -84,8 +90,8 @@ class Datapath:
             return []
         former, self.network.settings = self.network.settings, settings
         self.network.host.is_stale = True
-        if settings.max_flows != former.max_flows:
-            await self._install(await self._pins.stage(settings.max_flows))
+        if (settings.max_flows, settings.socket_hooks) != (former.max_flows, former.socket_hooks):
+            await self._install(await self._stage(settings.max_flows))
         return await self.follow_host()
 
     async def put(self, service: Service) -> Roster:
@@ -139,12 +145,15 @@ class Datapath:
             await self.network.attach()
         if self._every(30, now):
             self.sessions.expire_affinities()
+            self._sockets.prune()
             if self.resize_problem:
-                await self._install(await self._pins.stage(self.network.settings.max_flows))
+                await self._install(await self._stage(self.network.settings.max_flows))
 
     def problems(self) -> dict[str, str]:
-        resize = {"maxFlows": self.resize_problem} if self.resize_problem else {}
-        return self.network.problems(self._reaches) | resize
+        ours = {"maxFlows": self.resize_problem, "socketHooks": self._sockets.problem}
+        return self.network.problems(self._reaches) | {
+            key: text for key, text in ours.items() if text
+        }
 
     def drops(self) -> dict[str, int]:
         counts = self._maps.drops.read(self._maps.drops.capacity)[1].sum(axis=1).tolist()
@@ -154,6 +163,9 @@ class Datapath:
             for name, number in self._maps.constants.items()
             if name.startswith("DROP_") and 0 < number < len(counts)
         }
+
+    async def _stage(self, max_flows: int) -> Path | None:
+        return await self._pins.stage(max_flows, sockets=bool(self.network.settings.socket_hooks))
 
     def _table_in(self, directory: Path) -> FlowTable:
         return FlowTable(directory, self.catalog.bindings.array)
@@ -179,7 +191,7 @@ class Datapath:
             except NoRoomError as error:
                 self.resize_problem = str(error)
                 shutil.rmtree(staging)
-                staging = await self._pins.stage(running.max_flows)
+                staging = await self._stage(running.max_flows)
         if staging:
             self._pins.commit(staging)
         self._maps.move_to(self._pins.path / "maps")
@@ -188,6 +200,7 @@ class Datapath:
         self.network.uplinks.use_programs(self._pins.path / "progs")
         await self.network.attach()
         table.totals.frozen = False
+        self._sockets.attach(self.network.settings.socket_hooks)
         self._pins.release_retired()
 
     def _copy_flows(self, old: FlowTable, new: FlowTable) -> None:

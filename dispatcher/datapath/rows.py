@@ -12,6 +12,7 @@ from dispatcher.datapath.zones import FIXED_POINT, ZoneTable
 from dispatcher.model.plan import UNLIMITED, Counts, Delivery, Plan
 from dispatcher.model.policy import Policy, WhenFull
 
+_PRESENT = ("sessions", "pending", "reserved", "sockets")
 _RUNNING_TOTALS = ("started", "attempts", "accepted", "refused")
 _RESERVATION_SECONDS = 15.0  # long enough to connect, and for the load to show
 
@@ -67,7 +68,7 @@ class Rows:
     def sessions_held(self) -> int:
         """Those that this node translates."""
         records = self._array[1 : self.numbers.top]
-        return int(records["sessions"][~records["is_remote"]].sum())
+        return int((records["sessions"] - records["sockets"])[~records["is_remote"]].sum())
 
     def identities(self) -> NDArray[np.uint64]:
         return self._array["identity"][: self.numbers.top]
@@ -88,8 +89,8 @@ class Rows:
         totals = self._totals[:, : len(records)]
         for total, name in zip(totals, _RUNNING_TOTALS, strict=True):
             total += records[name] - total.astype(np.uint32)  # the kernel's wrap at 32 bits
-        now = (records[name].astype(np.int64) for name in ("sessions", "pending", "reserved"))
-        return Counts(*now, *totals.copy())
+        present = {name: records[name].astype(np.int64) for name in _PRESENT}
+        return Counts(**present, **dict(zip(_RUNNING_TOTALS, totals.copy(), strict=True)))
 
     def publish(self, plan: Plan) -> None:
         records = self._array[: len(plan.usable)]

@@ -11,6 +11,7 @@ from dispatcher.model.base import Choice, Model, Name, NestedError, refuse_repea
 from dispatcher.model.claims import MAX_SERVICES, Claims
 from dispatcher.model.errors import HeadroomError
 from dispatcher.model.health import Fencing
+from dispatcher.model.load import CgroupPath
 from dispatcher.model.pool import Pool
 from dispatcher.model.service import Service
 
@@ -35,6 +36,8 @@ class NodeSettings(Model):
     extra_interfaces: Annotated[tuple[Interface, ...], Field(max_length=64)] = ()
     """Served too, where they exist, without replacing the default for `interfaces`."""
     pool: Pool | None = None
+    socket_hooks: CgroupPath | None = None
+    """A cgroup (v2) whose processes are placed at connect() when they call a VIP. `/` is all."""
     cordoned: bool = False
     """Leaves the VIPs to other nodes, if any can take them."""
     route_table: Annotated[int, Field(ge=1, le=252)] | None = None

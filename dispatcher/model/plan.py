@@ -66,6 +66,8 @@ class Counts:
     """Running total of flows that it answered: a SYN-ACK, or a first datagram."""
     refused: NDArray[np.int64]
     """Running total of flows that it refused: a reset to a SYN, or port-unreachable."""
+    sockets: NDArray[np.int64] | None = None
+    """Those of `sessions` that were placed at connect(), which a peer's own node never sees."""
 
 
 class Rung(NamedTuple):

@@ -1,0 +1,5 @@
+#include "maps.h"
+
+int nothing(void *unused) {
+    return 0;
+}
