@@ -37,8 +37,8 @@ class FileSource:
 
     async def follow(self, publish: Callable[[Desired], None]) -> None:
         seen = stamp(self._path)
-        document = await self._once_closed(_SLOW_WRITER) or Document.read(self._path)
-        good = await asyncio.to_thread(self._interpret, document)
+        first = await self._once_closed(_SLOW_WRITER) or Document.read(self._path)
+        good = await asyncio.to_thread(self._interpret, first)
         publish(good)
 
         def report(problem: str) -> None:

@@ -151,4 +151,4 @@ def test_schemathesis_finds_no_server_error(rig, daemon, tmp_path):
     done = rig.site.node.run(command, check=False, timeout=110)
     assert done.returncode == 0, done.stdout
     assert daemon.api.get("/readyz").is_success
-    assert "Service fuzzed was written" in daemon.log
+    assert "backend pod-1 of echo was" in daemon.log

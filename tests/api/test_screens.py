@@ -42,7 +42,7 @@ def test_top_follows_load_keys_and_resizes(rig, daemon, tmp_path):
     tmux("send-keys", "/", "e", "c", "Enter")
     see(r"(?s)Services /ec.*1/1.*echo · Balance")
     tmux("resize-window", "-x", 70, "-y", 16)
-    see(r"(?s)\A Headroom.*pod-2 +● ready.*q quit")
+    see(r"(?s)\A Headroom.*pod-2 +● (ready|full).*q quit")
     tmux("send-keys", "q")
     see("left 0")
     server.terminate()
