@@ -87,10 +87,10 @@ INLINE bool become_reset(struct __sk_buff *skb, const struct packet *packet) {
 
 // The sum of the frame from `at` to `end`, at most LONGEST_QUOTE bytes; or -1.
 INLINE s64 sum_of_frame(struct __sk_buff *skb, struct answer_state *state, u32 at, u32 end) {
-    u64 length = end - at;
-    opaque(length);
     __builtin_memset(state->quote, 0, sizeof(state->quote));
-    if (length < 1 || length > LONGEST_QUOTE || bpf_skb_load_bytes(skb, at, state->quote, length))
+    u64 last = end - at - 1; // one comparison: clang would merge two past Linux 5.10's grasp
+    opaque(last);
+    if (last >= LONGEST_QUOTE || bpf_skb_load_bytes(skb, at, state->quote, last + 1))
         return -1;
     return sum_of(state->quote, LONGEST_QUOTE);
 }

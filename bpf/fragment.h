@@ -47,7 +47,7 @@ INLINE bool store_fragment_id(struct __sk_buff *skb, const struct work *work) {
            adjust_ip_checksum(skb, layout, word_change(layout->fragment_id, (u16)id));
 }
 
-INLINE int hold_fragment(struct __sk_buff *skb, const struct fragment_key *key) {
+INLINE int hold_fragment(struct __sk_buff *skb, const struct fragment_key *key, bool is_egress) {
     u32 only = 0;
     struct held_frame *frame = held_frames.lookup(&only);
     u64 length = skb->len;
@@ -55,7 +55,7 @@ INLINE int hold_fragment(struct __sk_buff *skb, const struct fragment_key *key) 
     if (!frame || length < ETHERNET_LENGTH || length > LARGEST_FRAME ||
         bpf_skb_load_bytes(skb, 0, frame->bytes, length))
         return drop(DROP_ORPHAN_FRAGMENT);
-    frame->header = (struct early_fragment){*key, skb->ifindex};
+    frame->header = (struct early_fragment){*key, skb->ifindex, is_egress};
     u64 size = offsetof(struct held_frame, bytes) + length;
     return early_fragments.ringbuf_output(frame, size, 0) ? drop(DROP_ORPHAN_FRAGMENT)
                                                           : VERDICT_DROP;
@@ -76,7 +76,8 @@ INLINE int follow_first_fragment(struct __sk_buff *skb, struct work *work) {
     }
     if (note) // of an earlier datagram, and would make the daemon return this fragment too soon
         fragments.delete(&key);
-    bool may_be_ours = !packet->is_egress && (has_role(&packet->tuple.destination, ROLE_VIP) ||
-                                              has_role(&packet->tuple.source, ROLE_NAT_BACKEND));
-    return may_be_ours ? hold_fragment(skb, &key) : VERDICT_PASS;
+    bool may_be_ours = packet->is_egress ? has_role(&packet->tuple.source, ROLE_LOCAL_BACKEND)
+                                         : has_role(&packet->tuple.destination, ROLE_VIP) ||
+                                               has_role(&packet->tuple.source, ROLE_NAT_BACKEND);
+    return may_be_ours ? hold_fragment(skb, &key, packet->is_egress) : VERDICT_PASS;
 }

@@ -374,6 +374,7 @@ struct fragment {
 struct early_fragment {
     struct fragment_key key;
     u32 ifindex;
+    u32 is_egress;
 };
 
 // ---- Between the programs and the daemon

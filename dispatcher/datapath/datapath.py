@@ -16,6 +16,7 @@ from dispatcher.datapath.journal import Journal
 from dispatcher.datapath.layouts import pack_address
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.network import Network
+from dispatcher.datapath.nudge import nudge
 from dispatcher.datapath.sessions import Sessions
 from dispatcher.datapath.sockets import SocketHooks
 from dispatcher.datapath.vips import Vips
@@ -46,6 +47,7 @@ class Datapath:
             self.catalog,
             self._table_in(pins.path if pins.running_build() or not staging else staging),
         )
+        self.sessions.nudge = nudge
         self.journal = Journal(self._maps, self.catalog, self.sessions)
         self.vips = Vips(self._maps, self.network.host.netlink)
         [self._kernel_settings] = self._maps.settings.share()

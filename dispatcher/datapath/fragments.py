@@ -20,6 +20,7 @@ class _Held(NamedTuple):
     until: float
     key: bytes
     ifindex: int
+    mark: int
     frame: bytes
 
 
@@ -37,7 +38,6 @@ class EarlyFragments:
             socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0) as sender,
         ):
             sender.setblocking(False)
-            sender.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, self._mark.to_bytes(4, "little"))
             while True:
                 if not self._held:
                     await ring.wait()
@@ -54,7 +54,8 @@ class EarlyFragments:
         if len(self._held) == _MOST_HELD:
             self._held.popleft()
             self.orphans += 1
-        self._held.append(_Held(time.monotonic() + _HOLD_SECONDS, key, header.ifindex, frame))
+        mark = 0 if header.is_egress else self._mark  # which turns a frame back to ingress
+        self._held.append(_Held(time.monotonic() + _HOLD_SECONDS, key, header.ifindex, mark, frame))
 
     def _release(self, sender: socket.socket) -> None:
         now = time.monotonic()
@@ -63,6 +64,8 @@ class EarlyFragments:
             if self._notes.get(held.key):
                 with contextlib.suppress(OSError):  # the interface has gone, or is congested
                     protocol = int.from_bytes(held.frame[12:14])
+                    mark = held.mark.to_bytes(4, "little")
+                    sender.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, mark)
                     sender.sendto(held.frame, (socket.if_indextoname(held.ifindex), protocol))
             elif now < held.until:
                 self._held.append(held)

@@ -88,6 +88,13 @@ def set_tc(ifindex: int, side: int, program: Program) -> bool:
     return current is None
 
 
+def require_two_sides(ifindex: int) -> None:
+    """The older `ingress` qdisc takes a filter for egress, and runs it at ingress."""
+    if tc_filter(ifindex, INGRESS) == tc_filter(ifindex, EGRESS):
+        remove_tc(ifindex, EGRESS)
+        raise OSError(errno.EEXIST, "an ingress qdisc is in the way: replace it with clsact")
+
+
 def remove_tc(ifindex: int, side: int) -> None:
     if current := tc_filter(ifindex, side):
         hook = _TcHook(ifindex=ifindex, attach_point=side)

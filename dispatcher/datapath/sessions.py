@@ -1,6 +1,7 @@
 """Sessions as operators see them: listed, ended, and placed on request."""
 
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,12 @@ from dispatcher.model.status import Flow, FlowPage, Placement
 
 _PROTOCOLS = {number: protocol for protocol, number in PROTOCOL_NUMBERS.items()}
 _ABORT_TRIES = 3  # a flow that changes between being seen and being ended is spared
+_MOST_NUDGES = 4096  # the rest are reset when their clients next speak
 
 
 class Sessions:
+    nudge: Callable[[Address, int, Address, int], None] | None = None
+
     def __init__(self, maps: Maps, catalog: Catalog, table: FlowTable) -> None:
         self._maps, self._catalog, self.table = maps, catalog, table
         self.peer_names: dict[bytes, str] = {}
@@ -67,12 +71,12 @@ class Sessions:
         found = found[self.table.has(found, "CONFIRMED") & ~self.table.has(found, "IDLE")]
         leading = found[self.table.has(found, "LEADS")]
         if len(leading):
-            self.table.abort(leading[:1])
+            self._end(leading[:1])
         elif self.table.has(found[:1], "JOINS").any():
             client = unpack_address(found["client"][0].tobytes())
             self.evict_client(self._catalog.owners[row][0], client)
         else:
-            self.table.abort(found[:1])
+            self._end(found[:1])
 
     def place(
         self, service: str, *, client: Address | None, port: int | None, now: float
@@ -142,11 +146,24 @@ class Sessions:
         total = 0
         for _ in range(_ABORT_TRIES):
             found = self._open_flows(bindings, client)
-            ended = self.table.abort(found)
+            ended = self._end(found)
             total += ended
             if ended == len(found):
                 break
         return total
+
+    def _end(self, found: NDArray[Any]) -> int:
+        ended = self.table.abort(found)
+        for sighting in found[self.table.has(found, "TCP")][:_MOST_NUDGES]:
+            flow = sighting["flow"]
+            if self.nudge and (binding := self._catalog.bindings[int(flow["binding"])]):
+                self.nudge(
+                    unpack_address(binding.vip),
+                    socket.ntohs(int(flow["service_port"])),
+                    unpack_address(sighting["client"].tobytes()),
+                    socket.ntohs(int(flow["client_port"])),
+                )
+        return ended
 
     def _describe(self, sighting: Any, state: str, age: float) -> Flow | None:
         flow = sighting["flow"]

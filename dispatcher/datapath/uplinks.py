@@ -84,8 +84,9 @@ class Uplinks:
             if hooks.add_qdisc(link.ifindex):
                 self._note(link.ifindex, made_qdisc=True)
             # Egress first, so that no flow starts whose replies would go untranslated.
-            sides = (hooks.EGRESS, "out"), (hooks.INGRESS, "in")
-            missing = [hooks.set_tc(link.ifindex, side, self._programs[n]) for side, n in sides]
+            missing = [hooks.set_tc(link.ifindex, hooks.EGRESS, self._programs["out"])]
+            hooks.require_two_sides(link.ifindex)
+            missing.append(hooks.set_tc(link.ifindex, hooks.INGRESS, self._programs["in"]))
             if any(missing) and before and before.mode != "none":
                 log.warning("our tc programs were removed from %s; attached again", link.name)
             against_xdp = self._attach_xdp(
