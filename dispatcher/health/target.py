@@ -37,6 +37,11 @@ def targets(roster: Roster) -> Iterator[tuple[Member, Target | str | None]]:
     for member in roster.members:
         backend = member.backend
         address = min(backend.addresses, key=lambda each: each.version not in families)
+        if backend.site and kind is not CheckType.NONE:
+            # It checks its own backends, and a VIP has no port but the Service's.
+            tcp = next((each.port for each in service.ports if each.protocol is Protocol.TCP), None)
+            yield member, Target(CheckType.TCP, str(address), tcp, HealthCheck()) if tcp else None
+            continue
         if isinstance(check.port, str):
             number = backend.ports.get(check.port)
         else:

@@ -120,6 +120,8 @@ class Backend(Model):
 
     def port_for(self, port: Port) -> int | None:
         """Where this backend listens for `port`; None if it lacks the named port."""
+        if self.site:  # a VIP like our own
+            return port.port
         if isinstance(port.target_port, str):
             return self.ports.get(port.target_port)
         return port.target_port or port.port

@@ -18,6 +18,8 @@ from dispatcher.placement.eligibility import LAST_TIER
 
 SETTLING = 2.0
 """Seconds for which a pool that load had filled must show room, before sessions come home."""
+_EXCUSED = 10.0
+"""A full site may refuse our probes too, and takes a few more to pass again."""
 _UNSTATED_ROOM = 64
 _MOST_ROOM = 10**6
 _MERIT = -(2.0**29)
@@ -31,17 +33,21 @@ class _Site:
     capacity: int = 0
     taken: int = UNLIMITED
     is_up: bool = False
+    full_at: float = -inf
 
     @property
     def room(self) -> int:
         return max(self.capacity - self.taken, 0) if self.is_willing and self.is_up else 0
 
-    def update(self, report: SiteReport, taken: int, is_up: bool) -> None:
+    def update(self, report: SiteReport, taken: int, is_up: bool, now: float) -> None:
         if report is not self.report:
             # What we sent since the last tick may not be in the report yet.
             room = _UNSTATED_ROOM if report.room is None else min(report.room, _MOST_ROOM)
             self.capacity = min(self.taken, taken) + room if room else 0
-        self.report, self.taken, self.is_up = report, taken, is_up
+        if report.room == 0 and not report.problem:
+            self.full_at = now
+        self.report, self.taken = report, taken
+        self.is_up = is_up or now - self.full_at < _EXCUSED
 
 
 @dataclass(slots=True)
@@ -96,8 +102,10 @@ class Overflow:
         plan = replace(plan, **{name: getattr(plan, name).copy() for name in names})
         for pool in self._pools.values():
             for row, site in pool.sites.items():
-                site.update(reports[row], int(taken[row]), bool(up[row]))
-                plan.usable[row], plan.failed[row] = site.room > 0, not site.is_up
+                site.update(reports[row], int(taken[row]), bool(up[row]), now)
+                plan.usable[row] = site.room > 0
+                # Its sessions outlive its daemon, so silence alone does not move them.
+                plan.failed[row] = not site.is_up and site.report.problem is not None
                 plan.capacity[row], plan.tier[row] = site.capacity, LAST_TIER - 1
                 plan.merit[row], plan.step[row] = _MERIT + site.capacity, 1
             _make_way(pool, plan, taken, now)
