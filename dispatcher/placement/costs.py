@@ -87,6 +87,12 @@ class Costs(Columns):
         np.copyto(self.doubt, doubt, where=ended)
         self.changes *= ~ended
 
+    def unexplained(self, readings: Readings, sharing: Sharing) -> Floats:
+        """How far usage has risen in this span, beyond the sessions that are taken to show."""
+        sessions = sharing.siblings.total(readings.shown) - self.shown
+        rise = readings.usage - self.usage - self.cost * sessions
+        return np.where(readings.live & ~np.isnan(self.began), rise, np.float32(0))
+
     def _weigh(self, cells: Ints, usage: Floats, sessions: Floats, weight: Floats) -> None:
         """Add one span of each of `cells` to its running mean and scatter."""
         before, cost = self.usage.take(cells), self.cost.take(cells)

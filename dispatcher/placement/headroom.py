@@ -10,7 +10,7 @@ from dispatcher.model.plan import UNLIMITED
 from dispatcher.placement.columns import IS_MEMORY, IS_NODE, NODE, Flags, Floats
 from dispatcher.placement.costs import Costs
 from dispatcher.placement.fleet import Fleet
-from dispatcher.placement.readings import Readings
+from dispatcher.placement.learner import Learner
 from dispatcher.placement.sharing import Sharing
 
 GRACE = 30.0
@@ -66,19 +66,24 @@ class Headroom:
 
 def measure(
     fleet: Fleet,
-    readings: Readings,
-    costs: Costs,
+    learner: Learner,
     sharing: Sharing,
     loads: Loads,
     held: Floats,
     usable: Flags,
 ) -> Headroom:
     """`held` is each row's sessions and reservations."""
+    readings, costs = learner.readings, learner.costs
     current = readings.live | (readings.missing & (readings.silence < GRACE))
     counted = current | (readings.missing & costs.known)
     # With no reading to go by, every session is a debit.
     unshown = held - readings.shown * current
-    left = fleet.limit - readings.usage * current - sharing.device.total(unshown * costs.cost)
+    debits = sharing.device.total(unshown * costs.cost)
+    # Until the lag is known, debits outlast it. That must not turn away sessions that would fit.
+    lenient = (fleet.refuses | fleet.acts_on_guess) & ~fleet.waits & ~learner.knows_lag
+    if lenient.any():
+        debits -= np.maximum(np.minimum(costs.unexplained(readings, sharing), debits), 0) * lenient
+    left = fleet.limit - readings.usage * current - debits
 
     fits = left / np.maximum(costs.cost, _LEAST_COST)
     if fleet.waits.any():

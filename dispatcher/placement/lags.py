@@ -77,12 +77,12 @@ class Lags(Columns):
 
         high = (height >= np.maximum(peak / 4, 0.8 * noise))[:, clear]
         risen = (height[:, clear] * high).cumsum(0)
-        halfway = (risen >= risen[-1] / 2).argmax(0)
+        halfway = np.minimum((risen >= risen[-1] / 2).argmax(0) * SLOT, MAX_LAG)
         if kind == _ENDS:
-            self.end[services[clear]] = np.minimum(halfway * SLOT, MAX_LAG)
+            self.end[services[clear]] = halfway
         else:
             last = _AGES - high[::-1].argmax(0)
-            self.start[services[clear]] = np.minimum((halfway + 0.5) * SLOT, MAX_LAG)
+            self.start[services[clear]] = halfway
             self.settled[services[clear]] = np.minimum((last * 1.05 + 1) * SLOT, MAX_LAG)
 
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from dispatcher.model.load import Loads
 from dispatcher.model.plan import Counts
-from dispatcher.placement.columns import GAUGE_NAMES, Floats, Ints
+from dispatcher.placement.columns import GAUGE_NAMES, Flags, Floats, Ints
 from dispatcher.placement.costs import Costs
 from dispatcher.placement.experience import Experience
 from dispatcher.placement.fleet import Fleet, Watched
 from dispatcher.placement.history import History
-from dispatcher.placement.lags import Lags
+from dispatcher.placement.lags import MAX_LAG, Lags
 from dispatcher.placement.memory import Lessons, ServiceMemory
 from dispatcher.placement.readings import Readings
 from dispatcher.placement.sharing import Sharing
@@ -25,6 +25,11 @@ class Learner:
         self.brief: Floats = np.zeros(0, np.float32)
         """By row: the sessions of the last moments that are already over."""
         self._estimate_due = True
+
+    @property
+    def knows_lag(self) -> Flags:
+        """By row."""
+        return (self.lags.start < MAX_LAG).take(self._fleet.service)
 
     def grow(self, rows: int, services: int) -> None:
         for by_row in (self._history, self.readings, self.costs):
@@ -80,7 +85,10 @@ class Learner:
             history.record(now, counts)
             self.lags.learn(fleet, history, readings.rise())
         settled = self.lags.settled[fleet.service]
-        start_lag = np.where(fleet.acts_on_guess, settled, self.lags.start[fleet.service])
+        # The typical lag ranks best. Where room is a promise, a debit must last to the end.
+        start_lag = np.where(
+            fleet.acts_on_guess | fleet.refuses, settled, self.lags.start[fleet.service]
+        )
         readings.match(loads, counts, history, start_lag, self.lags.end[fleet.service])
         starts, _ = history.since(np.array([now - _BRIEF_WINDOW]), np.arange(fleet.length), counts)
         self.brief = np.maximum(starts - counts.sessions, 0).astype(np.float32)

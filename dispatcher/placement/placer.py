@@ -68,7 +68,7 @@ class Placer:
 
         learner.observe(now, elapsed, loads, counts, sharing)
         readings = learner.readings
-        headroom = measure(fleet, readings, learner.costs, sharing, loads, held, usable)
+        headroom = measure(fleet, learner, sharing, loads, held, usable)
         silent = np.logical_or.reduce(readings.missing[OWN])
         ranking = rank(fleet, headroom, held, learner.brief, usable, silent)
         ranking = self._slow_start.advance(fleet, ranking, held, usable, elapsed)

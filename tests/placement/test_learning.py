@@ -32,7 +32,7 @@ def test_a_debit_lasts_until_the_reading_shows_the_session(lag):
     bench.teach(4, seconds=lag + 2).open(12)
     admitted = [sum(bench.run().open(5)) for _ in range(200)]
     assert bench.sessions.tolist() == [7, 7, 7]
-    assert sum(admitted[:2]) == 9
+    assert admitted[0] == 5
     assert bench.placer.learned()["services"]["app"]["startLag"] == pytest.approx(lag, abs=0.5)
 
 
@@ -108,3 +108,13 @@ def test_junk_in_the_stored_state_is_ignored(value, depth):
     bench = Bench(roster(2), learned=value).set(Gauge.GPU, 0.1).run()
     assert np.isfinite(bench.plan.merit).all()
     assert bench.open(4) == [2, 2]
+
+
+@pytest.mark.parametrize("lag", [0, 10])
+@pytest.mark.parametrize("policy", [{"whenFull": "Reject"}, {"algorithm": "Squeeze"}])
+def test_before_the_lag_is_known_a_session_that_shows_is_not_counted_twice(policy, lag):
+    bench = Bench(roster(2, sessionCost={"gpu": 0.1}, **policy), lag=lag)
+    bench.set(Gauge.GPU, [0.15, 0.75], cost=0.1).run(1)
+    for _ in range(8):
+        assert sum(bench.run(1).open()) == 1
+    assert bench.sessions.tolist() == [7, 1]
