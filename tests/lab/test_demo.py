@@ -5,7 +5,15 @@ import signal
 import subprocess
 from contextlib import suppress
 
+import pytest
+
 from dispatcher.lab.dispatcher import installed_headroom
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory):
+    """A short one: the admin socket goes below it, and its path can't exceed 107 bytes."""
+    return tmp_path_factory.mktemp("demo")
 
 
 def demo(tmp_path, *options, **streams):
