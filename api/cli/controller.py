@@ -45,7 +45,8 @@ def cluster_source(
     from dispatcher.sources.kubernetes.source import KubernetesSource
 
     settings = read_settings(settings_file, node)
-    return KubernetesSource(Api.from_kubeconfig(kubeconfig), Options(settings=settings, **options))
+    known = Options(settings=settings, overflow=settings.overflow, **options)
+    return KubernetesSource(Api.from_kubeconfig(kubeconfig), known)
 
 
 def controller(

@@ -25,9 +25,14 @@ logLevel: info
 
 dispatcher:
   # The keys of a configuration file that are not about Services: interfaces, attach, maxFlows, ...
-  settings: {}
+  settings:
+    # Place pods and host processes that call a VIP at connect(). null leaves them to kube-proxy.
+    socketHooks: /
   # Metrics and probes, on the node's address.
   metricsPort: 9180
+  # For overflow between sites: a Secret with tokens.yaml, tls.crt, tls.key, token and ca.crt.
+  sitesSecret: ""
+  sitesPort: 9443
   kubeletDir: /var/lib/kubelet
   # With NVIDIA GPUs, the class whose runtime provides NVML: often `nvidia`.
   runtimeClassName: ""

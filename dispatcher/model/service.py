@@ -115,6 +115,16 @@ class Backend(Model):
     def site(self) -> RemoteSite | None:
         return self.load.site if self.load else None
 
+    def check_site(self, *path: str | int) -> None:
+        if not (site := self.site):
+            return
+        if self.node:
+            raise NestedError("another site lives behind no node of this pool", *path, "node")
+        known = {each.version for each in site.senders}
+        if lacking := {each.version for each in self.addresses} - known:
+            message = f"expected the IPv{min(lacking)} addresses that the site sends from"
+            raise NestedError(message, *path, "load", "site", "sources")
+
     def address_of(self, version: int) -> Address | None:
         return next((each for each in self.addresses if each.version == version), None)
 
@@ -158,18 +168,11 @@ class Service(Model):
 
     def _check_sites(self) -> None:
         for index, backend in enumerate(self.backends):
-            if not backend.site:
-                continue
-            path = ("backends", index)
-            if backend.node:
-                raise NestedError("another site lives behind no node of this pool", *path, "node")
-            known = {each.version for each in backend.site.senders}
-            if lacking := {each.version for each in backend.addresses} - known:
-                message = f"expected the IPv{min(lacking)} addresses that the site sends from"
-                raise NestedError(message, *path, "load", "site", "sources")
-            if self.session_affinity is Affinity.CLIENT_IP and not self.policy.session_ports:
-                message = "another site would take all our clients for one: set policy.sessionPorts"
-                raise NestedError(message, "sessionAffinity")
+            backend.check_site("backends", index)
+        joins_flows = self.session_affinity is Affinity.CLIENT_IP and not self.policy.session_ports
+        if joins_flows and self.has_sites:
+            message = "another site would take all our clients for one: set policy.sessionPorts"
+            raise NestedError(message, "sessionAffinity")
 
     def _check_vips(self) -> None:
         refuse_repeats(self.vips, "vips")

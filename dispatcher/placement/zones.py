@@ -11,6 +11,8 @@ from dispatcher.model.status import BackendState, BackendStatus
 from dispatcher.placement.columns import Ints
 from dispatcher.placement.division import UNNAMED, Ladder, ladders, priority
 
+_TIE_BREAK = 2.0**-16
+"""Zones that tied would share their draws, and upset the rotation within each."""
 _ALMOST = 0.99
 """A whole turn's handicap would tie with a zone that holds one session more."""
 
@@ -82,8 +84,8 @@ class Zoning:
                 zone.held, zone.is_open = int(held[zone.number]), bool(roomy[zone.number])
             if any(ended[zone.number] for zone in zones):
                 _remember_turns(zones, [float(ended[zone.number]) for zone in zones])
-            for zone in zones:
-                handicap[zone.number] = zone.handicap
+            for place, zone in enumerate(zones):
+                handicap[zone.number] = zone.handicap + place * _TIE_BREAK
         changed = {zone.number: zone.ladder for each in self._unsent.values() for zone in each}
         self._unsent.clear()
         return replace(plan, zones=Zones(self._of_row, changed, handicap))

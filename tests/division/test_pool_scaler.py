@@ -1,17 +1,22 @@
 """PoolScalers, against two real API servers and their controllers."""
 
+import base64
 import copy
 import time
 
 import pytest
+import yaml
 
 from dispatcher.controller.scaler.deletion_cost import COST, DeletionCosts
 from dispatcher.lab import Dispatcher, Site, wait_for
 from dispatcher.lab.dispatcher import installed_headroom
 from dispatcher.sources.kubernetes.client import Api
+from dispatcher.sources.kubernetes.objects import address_condition
+from dispatcher.sources.kubernetes.options import read_settings
 from tests.division.clusters import Federation, serve_external_metric, start_clusters, target
 from tests.division.manual import example
-from tests.kubernetes.world import Background
+from tests.kubernetes.apiserver import CHART
+from tests.kubernetes.world import NODE, VIP, Background, endpoint
 
 A_FEW_VISITS = 1.0
 
@@ -228,3 +233,28 @@ def test_a_shrinking_deployment_ends_the_pods_with_the_fewest_sessions(fleet, la
     wait_for(lambda: costs() == dict(zip(names, ("2", "8", "4", "-7"), strict=True)))
     home.patch(f"{deployment}/scale", spec={"replicas": 2})
     wait_for(lambda: costs().keys() == {names[1], names[2]})
+
+
+def test_the_charts_values_give_a_service_a_site_and_node_labels_give_it_groups(fleet, tmp_path):
+    home, values = fleet.home, tmp_path / "values.yaml"
+    values.write_text(example("sitesSecret").replace("render.default", home.key("render")))
+    rendered = home.server.helm("template", "headroom", CHART, "-f", values).stdout
+    assert "--tokens=/etc/headroom-sites/tokens.yaml" in rendered
+    secrets = (each for each in yaml.safe_load_all(rendered) if each and each["kind"] == "Secret")
+    [settings] = filter(None, (each["data"].get("settings.yaml") for each in secrets))
+    values.write_bytes(base64.b64decode(settings))
+
+    home.node(NODE, pool="east", labels={"rack": "r1"})
+    path = home.service("render")
+    granted = {"type": address_condition("east"), "message": VIP, "reason": "Assigned"}
+    when = {"status": "True", "lastTransitionTime": "2026-01-01T00:00:00Z"}
+    home.set_status(path, conditions=[granted | when])
+    home.slice("render", endpoint("render-1", "10.244.0.5"))
+    home.policy("render", distribution={"by": "rack"})
+    follower = home.follow(overflow=read_settings(values, NODE).overflow)
+    backends = follower.backends(home.key("render"), "render-1", "west")
+    assert backends["render-1"].labels == {"rack": "r1"}
+    assert backends["west"].site.urls == ("https://198.19.0.11:9443",)
+
+    home.patch(path, spec={"externalTrafficPolicy": "Local"})
+    follower.backends(home.key("render"), "render-1")

@@ -55,6 +55,12 @@ spec:
             - --peer-selector={{ include "headroom.dispatchers" . }}
             - --settings=/etc/headroom/settings.yaml
             - --metrics=[$(NODE_ADDRESS)]:{{ $values.metricsPort }}
+            {{- if $values.sitesSecret }}
+            - --listen=[$(NODE_ADDRESS)]:{{ $values.sitesPort }}
+            - --tokens=/etc/headroom-sites/tokens.yaml
+            - --tls-cert=/etc/headroom-sites/tls.crt
+            - --tls-key=/etc/headroom-sites/tls.key
+            {{- end }}
           env:
             - {name: HEADROOM_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: NODE_ADDRESS, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
@@ -99,6 +105,9 @@ spec:
             - {name: state, mountPath: /var/lib/headroom}
             - {name: run, mountPath: /run/headroom}
             - {name: tmp, mountPath: /tmp}
+            {{- if $values.sitesSecret }}
+            - {name: sites, mountPath: /etc/headroom-sites, readOnly: true}
+            {{- end }}
       volumes:
         - name: settings
           projected:
@@ -114,3 +123,6 @@ spec:
         - {name: state, hostPath: {path: /var/lib/{{ $name }}, type: DirectoryOrCreate}}
         - {name: run, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        {{- with $values.sitesSecret }}
+        - {name: sites, secret: {secretName: {{ quote . }}, defaultMode: 0400}}
+        {{- end }}

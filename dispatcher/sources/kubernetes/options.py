@@ -8,12 +8,18 @@ from dispatcher.model.errors import InvalidError
 from dispatcher.model.faults import validate
 from dispatcher.sources.document import Document
 from dispatcher.sources.kubernetes.mirror import Pace
+from dispatcher.sources.kubernetes.overflow import Overflow
+
+
+class ClusterSettings(NodeSettings):
+    overflow: tuple[Overflow, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     settings: NodeSettings
     """The cluster adds the peers, and whether this node is cordoned."""
+    overflow: tuple[Overflow, ...] = ()
     state_dir: Path
     lb_class: str | None = None
     pool_label: str
@@ -32,9 +38,9 @@ class Options:
             raise InvalidError("--peer-selector needs pool.keyFile in the --settings file")
 
 
-def read_settings(path: Path | None, node: str | None) -> NodeSettings:
-    settings = NodeSettings()
+def read_settings(path: Path | None, node: str | None) -> ClusterSettings:
+    settings = ClusterSettings()
     if path:
         document = Document.read(path)
-        settings = document.validate(NodeSettings, document.parse() or {})
-    return validate(NodeSettings, {**dict(settings), "node": node or settings.node.lower()})
+        settings = document.validate(ClusterSettings, document.parse() or {})
+    return validate(ClusterSettings, {**dict(settings), "node": node or settings.node.lower()})

@@ -15,6 +15,7 @@ from dispatcher.sources.kubernetes.cluster import Cluster
 from dispatcher.sources.kubernetes.membership import Membership
 from dispatcher.sources.kubernetes.objects import LoadBalancer
 from dispatcher.sources.kubernetes.options import Options
+from dispatcher.sources.kubernetes.overflow import sites_for
 from dispatcher.sources.kubernetes.snapshot import Snapshot
 from dispatcher.sources.kubernetes.translate import translate
 
@@ -108,7 +109,8 @@ class KubernetesSource:
             return former
         try:
             slices = self._cluster.slices.group(name)
-            return translate(balancer, vips, slices, policy, ranges, self._cluster)
+            sites = sites_for(self._options.overflow, balancer, policy, node_pool, vips)
+            return translate(balancer, vips, slices, policy, ranges, self._cluster, sites)
         except InvalidError as error:
             self._problems[name] = str(error)
             return former if former and former.vips == vips else None

@@ -8,7 +8,7 @@ from dispatcher.model.errors import InvalidError
 from dispatcher.model.faults import validate
 from dispatcher.model.load import LoadSpec
 from dispatcher.model.policy import Policy
-from dispatcher.model.service import Address, Port, Service
+from dispatcher.model.service import Address, Backend, Port, Service
 from dispatcher.sources.kubernetes import policies
 from dispatcher.sources.kubernetes.mirror import key_of
 from dispatcher.sources.kubernetes.objects import (
@@ -51,6 +51,7 @@ def translate(
     policy: Policy,
     ranges: Sequence[Port],
     around: Surroundings,
+    sites: Sequence[Backend],
 ) -> Service:
     """Raises InvalidError if the Service can't be served."""
     ports = policies.served(balancer, ranges)
@@ -73,8 +74,11 @@ def translate(
         "affinityTimeout": balancer.affinity_timeout,
         "sourceRanges": balancer.source_ranges,
         "backends": [
-            _backend(name, candidates[name], balancer.namespace, any_ready, keys, around)
-            for name in sorted(candidates)
+            *(
+                _backend(name, candidates[name], balancer.namespace, any_ready, keys, around)
+                for name in sorted(candidates)
+            ),
+            *sites,
         ],
         "policy": policy,
     }
