@@ -13,7 +13,7 @@ from dispatcher.lab.dispatcher import installed_headroom
 from dispatcher.sources.kubernetes.client import Api
 from dispatcher.sources.kubernetes.objects import address_condition
 from dispatcher.sources.kubernetes.options import read_settings
-from tests.division.clusters import Federation, serve_external_metric, start_clusters, target
+from tests.division.clusters import OURS, Federation, serve_external_metric, start_clusters, target
 from tests.division.manual import example
 from tests.kubernetes.apiserver import CHART
 from tests.kubernetes.world import NODE, VIP, Background, endpoint
@@ -160,6 +160,13 @@ def test_a_target_that_refuses_to_grow_costs_the_others_no_pods(fleet, pair):
 def test_what_cannot_or_must_not_be_scaled_is_refused(fleet, pair):
     fleet.away.deployment("far-hpa", 0)  # An HPA rests while its target is at 0.
     fleet.away.autoscaler("far-hpa", "apps/v1", "Deployment")
+    fleet.away.server.kubectl("apply", "-f", CHART / "definitions/poolscalers.yaml")
+    fleet.away.server.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    uid = fleet.away.get(fleet.away.deployment("far-own"))["metadata"]["uid"]
+    spec = {"replicas": 0, "targets": [target("theirs")]}
+    scalers = fleet.away.collection(OURS, "poolscalers")
+    theirs = fleet.away.put(scalers, "theirs", apiVersion=OURS, kind="PoolScaler", spec=spec)
+    fleet.away.set_status(theirs, targets=[{"name": "theirs", "state": "Scaled", "uid": uid}])
     runs = copy.deepcopy(fleet.kubeconfig)
     runs["users"][0]["user"] = {"exec": {"command": "true"}}
     fleet.secret("runs", runs)
@@ -168,6 +175,7 @@ def test_what_cannot_or_must_not_be_scaled_is_refused(fleet, pair):
         "has no kind Widget": target("widget", "Widget", "example.com/v1"),
         "there is no Deployment absent": target("absent"),
         "HorizontalPodAutoscaler far-hpa already": target("far-hpa"),
+        "PoolScaler theirs already": target("far-own"),
         "exec runs a command": target("runs", kubeconfigSecret="runs"),
         "there is no Secret lost": target("lost", kubeconfigSecret="lost"),
     }
@@ -175,7 +183,7 @@ def test_what_cannot_or_must_not_be_scaled_is_refused(fleet, pair):
     path = fleet.scaler(4, *refused.values(), *pair)
     message = fleet.condition(path, "Accepted", "NotScalable")
     assert [each for each in refused if each not in message] == []
-    fleet.expect(near=2, far=2, **{"far-hpa": 0})
+    fleet.expect(near=2, far=2, **{"far-hpa": 0, "far-own": 0})
 
 
 def test_the_first_pool_scaler_keeps_a_workload_whatever_way_leads_there(fleet, pair):
