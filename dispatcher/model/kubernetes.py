@@ -9,6 +9,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from dispatcher.model.base import Model, PortNumber
 from dispatcher.model.config import Interface
+from dispatcher.model.faults import validate
 from dispatcher.model.health import HealthCheck
 from dispatcher.model.policy import Policy
 from dispatcher.model.scaler import PoolScalerSpec, TargetStatus
@@ -71,7 +72,7 @@ class DispatchPolicySpec(Policy):
     @property
     def policy(self) -> Policy:
         keys = self.model_dump(include=set(Policy.model_fields), exclude_unset=True)
-        return Policy.model_validate(keys)
+        return validate(Policy, keys)
 
 
 class AddressPoolSpec(Model):

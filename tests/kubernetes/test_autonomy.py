@@ -140,6 +140,17 @@ def test_a_watch_from_a_version_that_is_gone_lists_again(world):
     assert not any(faults)
 
 
+def test_an_object_that_cannot_be_read_harms_no_other(world, monkeypatch, caplog):
+    parse = Node.parse
+    monkeypatch.setattr(
+        Node, "parse", lambda raw: parse({} if raw["metadata"]["name"] == "odd" else raw)
+    )
+    world.node("odd")
+    world.service("web", vips=[VIP])
+    assert world.follow().until().services
+    assert "cannot read odd of nodes" in caplog.text
+
+
 def test_a_long_list_comes_in_pages(world, monkeypatch):
     monkeypatch.setattr("dispatcher.sources.kubernetes.mirror._PAGE", 2)
     for number in range(5):

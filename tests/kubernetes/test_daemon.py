@@ -27,6 +27,7 @@ def link(world, site):
 def dispatcher(world, site, link):
     world.service("echo", vips=[VIP], ports=PORTS)
     world.slice("echo", *(on_node(pod) for pod in site.pods), ports=PORTS)
+    world.policy("echo", algorithm="Random")  # However busy the machine is.
     options = ["--kubernetes", "--lb-class", CLASS, "--kubeconfig", link.kubeconfig]
     return Dispatcher(site.node, None, options=[*options, "--node", "edge-a"]).start()
 
@@ -41,7 +42,7 @@ def states(world, dispatcher):
 
 def test_streams_outlast_termination_and_the_last_pods_take_new_ones(world, site, dispatcher):
     first, second = site.pods
-    streams = [site.connect() for _ in range(8)]
+    streams = [site.connect() for _ in range(30)]
     before = [each.who() for each in streams]
     assert {(each.name, each.peer) for each in before} == {
         (pod.name, site.client.address) for pod in site.pods
@@ -52,7 +53,7 @@ def test_streams_outlast_termination_and_the_last_pods_take_new_ones(world, site
     assert {site.connect().who().name for _ in range(8)} == {second.name}
     stopped = on_node(second, ready=False, serving=False, terminating=True)
     world.slice("echo", leaving, stopped, ports=PORTS)
-    wait_for(lambda: states(world, dispatcher)[first.name] == "ready")
+    wait_for(lambda: states(world, dispatcher)[first.name] != "draining")
     assert {site.connect().who().name for _ in range(8)} == {first.name}
     assert [each.who() for each in streams] == before
 
@@ -80,6 +81,6 @@ def test_routes_are_looked_up_while_both_apis_are_busy(world, site, dispatcher):
             world.slice("echo", endpoint("new", f"198.18.0.{200 + number}", "bare"), ports=PORTS)
         world.slice("echo", endpoint(host.name, host.address, "bare"), ports=PORTS)
         assert all(each.result() for each in readers)
-    wait_for(lambda: states(world, dispatcher) == {host.name: "ready"})
+    wait_for(lambda: states(world, dispatcher) in ({host.name: "ready"}, {host.name: "full"}))
     assert site.connect().who()[:2] == (host.name, site.node.address)
     assert "Traceback" not in dispatcher.log

@@ -58,6 +58,13 @@ def test_only_a_local_pod_of_the_services_namespace_is_measured(world):
     }
 
 
+def test_a_cgroup_that_cannot_be_found_is_reported(world):
+    world.pod("a")
+    world.service("web", vips=[VIP])
+    world.slice("web", endpoint("a", "10.244.1.5"))
+    assert world.key("a") in world.follow().until().problems["cgroups"]
+
+
 def test_gpus_come_from_the_kubelet_once_it_answers(world):
     cgroup = start_pod(world, "a", limits={"nvidia.com/gpu": "1"})
     world.service("web", vips=[VIP])

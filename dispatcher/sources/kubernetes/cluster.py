@@ -120,6 +120,8 @@ class Cluster:
             yield "kubernetes", self.fault
         if self._local.problem:
             yield "kubelet", self._local.problem
+        if lost := self._local.lost:
+            yield "cgroups", f"pod {min(lost)} has no cgroup here, so its load is unknown"
         if self._census.problem:
             yield "pool", self._census.problem
         if self._nodes.items and self.node not in self._nodes.items:

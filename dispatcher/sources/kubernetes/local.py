@@ -28,7 +28,7 @@ class LocalPods:
         self._cgroups, self._socket, self._retry = PodCgroups(cgroup_root), kubelet_socket, retry
         self._changed, self._wake = changed, wake
         self._started: dict[str, Pod] = {}
-        self._found: dict[str, str] = {}
+        self._found: dict[str, str | None] = {}
         self._gpus: dict[str, tuple[str, ...]] = {}
         self._wanted = asyncio.Event()
 
@@ -48,10 +48,14 @@ class LocalPods:
         if key not in self._started:
             return None
         cgroup = self._found.get(key) or self._cgroups.find(self._started[key].uid)
-        if cgroup:
-            self._found[key] = cgroup
+        self._found[key] = cgroup
         gpus = self._gpus.get(key, ())
         return LoadSpec(cgroup=cgroup, gpu=gpus) if cgroup or gpus else None
+
+    @property
+    def lost(self) -> list[str]:
+        """The backends whose cgroup could not be found."""
+        return [key for key, cgroup in self._found.items() if cgroup is None]
 
     async def run(self) -> None:
         while await self._wanted.wait():

@@ -1,6 +1,7 @@
 """A local copy of one kind of object, kept current by list and watch."""
 
 import asyncio
+import logging
 import random
 import time
 from collections import defaultdict
@@ -16,6 +17,8 @@ T = TypeVar("T")
 
 _PAGE = 250
 _METADATA = "application/json;as={};g=meta.k8s.io;v=v1,application/json"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +111,7 @@ class Mirror(Generic[T]):
                 headers=self._accept("PartialObjectMetadataList"),
                 timeout=self._pace.timeout,
             )
-            found |= {_key(each): self._parse(each) for each in page.get("items") or ()}
+            found |= {_key(each): self._read(each) for each in page.get("items") or ()}
             if not (more := page["metadata"].get("continue")):
                 break
             query["continue"] = more
@@ -136,7 +139,14 @@ class Mirror(Generic[T]):
         raw = event["object"]
         self._version, self._heard = raw["metadata"]["resourceVersion"], time.time()
         if event["type"] != "BOOKMARK":
-            self._put(_key(raw), None if event["type"] == "DELETED" else self._parse(raw))
+            self._put(_key(raw), None if event["type"] == "DELETED" else self._read(raw))
+
+    def _read(self, raw: Json) -> T | None:
+        try:
+            return self._parse(raw)
+        except (LookupError, TypeError, ValueError, AttributeError):
+            log.exception("cannot read %s of %s", _key(raw), self.resource.plural)
+            return self.items.get(_key(raw))
 
     def _replace(self, found: Mapping[str, T | None]) -> None:
         for key in self.items.keys() | found.keys():
