@@ -91,6 +91,12 @@ INLINE bool request_is_routine(u32 status, const struct packet *packet, u64 now)
            ((now - (status >> FLOW_STATE_BITS)) & SEEN_MASK) < REFRESH;
 }
 
+INLINE bool reply_is_routine(u32 status, const struct packet *packet, u64 now) {
+    u32 watched = FLOW_ACCEPTED | FLOW_CLIENT_RESET | FLOW_ABORTED;
+    return (status & watched) == FLOW_ACCEPTED && !(packet->tcp_flags & (FIN | RST)) &&
+           (packet->tuple.protocol == TCP || flow_age(status, now) < REFRESH);
+}
+
 // Whether this request starts over, and should be placed afresh.
 INLINE bool request_supersedes(u32 status, const struct packet *packet, u8 abandonment) {
     bool abandoned = abandonment > has(status, FLOW_VOUCHED);

@@ -159,7 +159,25 @@ INLINE u32 index_reference(u64 hash, u32 slot) {
     return ((u32)hash & ~SLOT_MASK) | (slot + 1);
 }
 
-// Finds the flow whose requests reach the backend as `seen`.
+// The flow that the index names at this step, if its requests reach the backend as `seen`.
+INLINE struct binding *index_step(struct sighting *found, const struct index_bucket *bucket,
+                                  const struct tuple *seen, u64 hash, u32 step, bool is_v6) {
+    u32 reference = READ_ONCE(bucket->references[index_way(hash, step)]);
+    if ((reference ^ (u32)hash) >> SLOT_BITS || !reference)
+        return NULL;
+    u32 slot = (reference & SLOT_MASK) - 1;
+    struct flow *flow = flow_at(slot);
+    struct binding *binding = flow ? sight(found, flow, slot) : NULL;
+    if (!binding)
+        return NULL;
+    struct tuple its;
+    request_tuple(&its, &found->flow, &found->client, binding);
+    bool is_same = ports_of(&its) == ports_of(seen) && its.protocol == seen->protocol &&
+                   its.is_v6 == is_v6 && address_equal(&its.source, &seen->source, is_v6) &&
+                   address_equal(&its.destination, &seen->destination, is_v6);
+    return is_same ? binding : NULL;
+}
+
 INLINE struct binding *index_find(struct sighting *found, const struct tuple *seen, u64 hash,
                                   bool is_v6) {
     struct index_bucket *bucket = index_at(index_number(hash));
@@ -167,22 +185,21 @@ INLINE struct binding *index_find(struct sighting *found, const struct tuple *se
         return NULL;
 #pragma nounroll
     for (u32 step = 0; step < INDEX_WAYS; step++) {
-        u32 reference = READ_ONCE(bucket->references[index_way(hash, step)]);
-        if ((reference ^ (u32)hash) >> SLOT_BITS || !reference)
-            continue;
-        u32 slot = (reference & SLOT_MASK) - 1;
-        struct flow *flow = flow_at(slot);
-        struct binding *binding = flow ? sight(found, flow, slot) : NULL;
-        if (!binding)
-            continue;
-        struct tuple its;
-        request_tuple(&its, &found->flow, &found->client, binding);
-        if (ports_of(&its) == ports_of(seen) && its.protocol == seen->protocol &&
-            its.is_v6 == is_v6 && address_equal(&its.source, &seen->source, is_v6) &&
-            address_equal(&its.destination, &seen->destination, is_v6))
+        struct binding *binding = index_step(found, bucket, seen, hash, step, is_v6);
+        if (binding)
             return binding;
     }
     return NULL;
+}
+
+// Looks at the first two ways alone, where nearly every reference is.
+INLINE struct binding *index_guess(struct sighting *found, const struct tuple *seen, bool is_v6) {
+    u64 hash = hash_tuple(seen, is_v6);
+    struct index_bucket *bucket = index_at(index_number(hash));
+    if (unlikely(!bucket))
+        return NULL;
+    u64 tag = (READ_ONCE(bucket->references[index_way(hash, 0)]) ^ (u32)hash) >> SLOT_BITS;
+    return index_step(found, bucket, seen, hash, -tag >> 63, is_v6);
 }
 
 // Read before a search and again under the lock, it shows whether the search still holds.

@@ -66,17 +66,30 @@ INLINE void look_up_hop(context *ctx, struct hop *hop, const struct tuple *to, b
     hop->state = link->takes_xdp ? HOP_READY : HOP_STACK;
 }
 
-// The hop for a reply that has been translated to `to`.
-INLINE struct hop *hop_to_client(context *ctx, const struct tuple *to, bool is_v6) {
+INLINE struct known_hop *place_of_hop(const struct tuple *to, bool is_v6) {
     u64 both = pair(address_digest(&to->destination, is_v6), to->source.word[3]);
-    u32 number = scale(both * SEED_0 >> 32, KNOWN_HOPS), now = ticks();
-    struct known_hop *known = known_hops.lookup(&number);
+    u32 number = scale(both * SEED_0 >> 32, KNOWN_HOPS);
+    return known_hops.lookup(&number);
+}
+
+INLINE bool is_hop_for(const struct known_hop *known, const struct tuple *to) {
+    return (u32)ticks() - known->since <= HOP_LIFETIME && known->hop.state != HOP_UNRESOLVED &&
+           address_equal(&known->destination, &to->destination, true);
+}
+
+// The hop for a reply that has been translated to `to`, if it is known already.
+INLINE struct hop *known_hop_to(const struct tuple *to, bool is_v6) {
+    struct known_hop *known = place_of_hop(to, is_v6);
+    return likely(known && is_hop_for(known, to)) ? &known->hop : NULL;
+}
+
+INLINE struct hop *hop_to_client(context *ctx, const struct tuple *to, bool is_v6) {
+    struct known_hop *known = place_of_hop(to, is_v6);
     if (unlikely(!known))
         return NULL;
-    if (unlikely(now - known->since > HOP_LIFETIME || known->hop.state == HOP_UNRESOLVED ||
-                 !address_equal(&known->destination, &to->destination, true))) {
+    if (unlikely(!is_hop_for(known, to))) {
         known->destination = to->destination;
-        known->since = now;
+        known->since = ticks();
         look_up_hop(ctx, &known->hop, to, is_v6);
     }
     return &known->hop;

@@ -90,4 +90,25 @@ INLINE u16 checksum_after(u16 checksum, u64 change) {
     return ~fold((checksum ^ 0xffff) + change);
 }
 
-#define HOP_LIMIT_CHANGE 0xfffe // one less, in the first byte of its word
+// One hop less: the limit is the first byte of its word in IPv4, and the second in IPv6.
+#define V4_HOP_CHANGE 0xfffe
+#define V6_HOP_CHANGE 0xfeff
+
+// Rewrites an IP header in place, and returns the change in its addresses. `hops` is 0 or 1.
+INLINE u64 rewrite_network(void *ip, const struct tuple *from, const struct tuple *to, bool is_v6,
+                           u8 hops) {
+    u64 change = addresses_change(from, to, is_v6);
+    if (is_v6) {
+        struct ipv6 *v6 = ip;
+        v6->source = to->source;
+        v6->destination = to->destination;
+        v6->hop_limit -= hops;
+    } else {
+        struct ipv4 *v4 = ip;
+        v4->source = to->source.word[3];
+        v4->destination = to->destination.word[3];
+        v4->hop_limit -= hops;
+        v4->checksum = checksum_after(v4->checksum, change + hops * V4_HOP_CHANGE);
+    }
+    return change;
+}

@@ -17,7 +17,7 @@ INLINE int echo_probe(struct __sk_buff *skb, struct work *work) {
     tuple_reverse(&work->translated, &packet->tuple);
     u32 at = packet->layout.transport;
     u8 kind = SIGNAL_ECHO;
-    bool is_built = rewrite(skb, packet, &work->translated) &&
+    bool is_built = rewrite(skb, packet, &work->translated, 0) &&
                     STORE(skb, at + sizeof(struct udp), &kind) &&
                     adjust_checksum(skb, at + offsetof(struct udp, checksum),
                                     word_change(SIGNAL_PROBE, SIGNAL_ECHO), checksum_flags(UDP));

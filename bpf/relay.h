@@ -28,16 +28,15 @@ INLINE bool translate(struct __sk_buff *skb, struct work *work, const struct bin
     struct packet *packet = &work->packet;
     if (binding->delivery == DELIVERY_PEER)
         return true;
-    if (binding->delivery == DELIVERY_NAT &&
-        !store_hop_limit(skb, packet, packet->layout.hop_limit - 1))
-        return false;
     if (is_direct(binding) && work->found.flow.nat_port == work->found.flow.client_port)
         return true;
+    u8 hops = binding->delivery == DELIVERY_NAT; // or the kernel will count the hop
     if (packet->is_error)
-        return rewrite_error(skb, packet, &work->translated);
+        return store_hop_limit(skb, packet, packet->layout.hop_limit - hops) &&
+               rewrite_error(skb, packet, &work->translated);
     if (packet->layout.piece != WHOLE && !is_direct(binding) && !store_fragment_id(skb, work))
         return false;
-    return rewrite(skb, packet, &work->translated);
+    return rewrite(skb, packet, &work->translated, hops);
 }
 
 // The kernel fragments an IPv4 tunnel's packets, so what may be fragmented always fits.

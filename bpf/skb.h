@@ -1,5 +1,5 @@
-// Reading and rewriting packets in tc. All of it goes through helpers: a program that writes
-// directly makes the kernel copy every cloned packet first, ours or not.
+// Reading and rewriting packets in tc. A program that writes in place makes the kernel copy every
+// cloned packet first, so only the stages do, once a packet is known to be ours.
 
 #include "stage.h"
 
@@ -31,6 +31,21 @@ struct extension {
 
 #define LOAD(skb, at, object) (!bpf_skb_load_bytes(skb, at, object, sizeof(*(object))))
 #define STORE(skb, at, object) (!bpf_skb_store_bytes(skb, at, object, sizeof(*(object)), 0))
+
+#define DEEPEST_IN_PLACE 1024
+
+// The frame's bytes where they are, if that is its linear part. Helpers cost several times more.
+INLINE void *in_place(struct __sk_buff *skb, u64 at, u32 size) {
+    opaque(at);
+    if (at > DEEPEST_IN_PLACE)
+        return NULL;
+    void *bytes = frame_of(skb) + at;
+    return bytes + size <= end_of(skb) ? bytes : NULL;
+}
+
+// A header to read: in place, or else in `copy`. NULL if the frame is too short.
+#define HEADER(skb, at, copy)                                                                      \
+    (in_place(skb, at, sizeof(*(copy))) ?: LOAD(skb, at, copy) ? (void *)(copy) : NULL)
 
 INLINE bool is_extension(u8 header) {
     return header == HOP_BY_HOP || header == ROUTING || header == FRAGMENT ||
@@ -68,13 +83,13 @@ INLINE enum drop parse_network(struct __sk_buff *skb, struct tuple *tuple, struc
                                u32 at, bool is_v6) {
     *tuple = (struct tuple){};
     if (!is_v6) {
-        struct ipv4 ip;
-        return LOAD(skb, at, &ip) ? parse_ipv4(tuple, layout, &ip, at) : DROP_TRUNCATED;
+        struct ipv4 copy, *ip = HEADER(skb, at, &copy);
+        return ip ? parse_ipv4(tuple, layout, ip, at) : DROP_TRUNCATED;
     }
-    struct ipv6 ip;
-    if (!LOAD(skb, at, &ip))
+    struct ipv6 copy, *ip = HEADER(skb, at, &copy);
+    if (!ip)
         return DROP_TRUNCATED;
-    enum drop fault = parse_ipv6(tuple, layout, &ip, at);
+    enum drop fault = parse_ipv6(tuple, layout, ip, at);
     if (poses_as_v4(tuple))
         return DROP_BAD_IP_HEADER;
     return fault ?: skip_extensions(skb, tuple, layout);
@@ -92,12 +107,11 @@ INLINE enum drop check_length(struct __sk_buff *skb, struct packet *packet) {
 INLINE enum drop parse_transport(struct __sk_buff *skb, struct packet *packet) {
     u32 at = packet->layout.transport, length = packet->layout.end - at;
     if (packet->tuple.protocol == TCP) {
-        struct tcp tcp;
-        return length >= sizeof(tcp) && LOAD(skb, at, &tcp) ? parse_tcp(packet, &tcp)
-                                                            : DROP_TRUNCATED;
+        struct tcp copy, *tcp = HEADER(skb, at, &copy);
+        return tcp && length >= sizeof(copy) ? parse_tcp(packet, tcp) : DROP_TRUNCATED;
     }
-    struct udp udp;
-    return length >= sizeof(udp) && LOAD(skb, at, &udp) ? parse_udp(packet, &udp) : DROP_TRUNCATED;
+    struct udp copy, *udp = HEADER(skb, at, &copy);
+    return udp && length >= sizeof(copy) ? parse_udp(packet, udp) : DROP_TRUNCATED;
 }
 
 INLINE bool adjust_ip_checksum(struct __sk_buff *skb, const struct layout *layout, u64 change) {
@@ -146,10 +160,31 @@ INLINE u64 checksum_flags(u8 protocol) {
     return protocol == UDP ? BPF_F_MARK_MANGLED_0 : 0;
 }
 
-INLINE bool rewrite(struct __sk_buff *skb, struct packet *packet, struct tuple *to) {
-    struct layout *layout = &packet->layout;
-    u64 change = addresses_change(&packet->tuple, to, true);
-    if (!store_addresses(skb, layout, to, change, BPF_F_RECOMPUTE_CSUM))
+INLINE bool rewrite_addresses(struct __sk_buff *skb, const struct packet *packet,
+                              const struct tuple *to, u8 hops, u64 *change) {
+    u32 length = ETHERNET_LENGTH + ip_header_length(to->is_v6);
+    if (end_of(skb) - frame_of(skb) < length && bpf_skb_pull_data(skb, length))
+        return false;
+    void *ip = frame_of(skb) + ETHERNET_LENGTH;
+    if (ip + sizeof(struct ipv4) > end_of(skb))
+        return false;
+    if (!to->is_v6) {
+        *change = rewrite_network(ip, &packet->tuple, to, false, hops);
+        return true;
+    }
+    if (ip + sizeof(struct ipv6) > end_of(skb))
+        return false;
+    *change = rewrite_network(ip, &packet->tuple, to, true, hops);
+    bpf_csum_update(skb, fold(*change + hops * V6_HOP_CHANGE));
+    return true;
+}
+
+// Only a helper knows whether the transport's checksum is finished, or left for the NIC.
+INLINE bool rewrite(struct __sk_buff *skb, const struct packet *packet, const struct tuple *to,
+                    u8 hops) {
+    const struct layout *layout = &packet->layout;
+    u64 change;
+    if (!rewrite_addresses(skb, packet, to, hops, &change))
         return false;
     if (layout->piece == LATER_FRAGMENT)
         return true;
@@ -158,6 +193,11 @@ INLINE bool rewrite(struct __sk_buff *skb, struct packet *packet, struct tuple *
     if (!adjust_checksum(skb, at, change, flags | BPF_F_PSEUDO_HDR))
         return false;
     u32 before = ports_of(&packet->tuple), after = ports_of(to);
-    return before == after || (store_ports(skb, layout, to) &&
-                               adjust_checksum(skb, at, word_change(before, after), flags));
+    if (before == after)
+        return true;
+    u32 *ports = in_place(skb, layout->transport, sizeof(after));
+    if (ports)
+        *ports = after;
+    return (ports || store_ports(skb, layout, to)) &&
+           adjust_checksum(skb, at, word_change(before, after), flags);
 }

@@ -21,6 +21,14 @@ typedef struct __sk_buff context;
 
 #define LOOPBACK_IFINDEX 1
 
+INLINE void *frame_of(context *ctx) {
+    return (void *)(long)ctx->data;
+}
+
+INLINE void *end_of(context *ctx) {
+    return (void *)(long)ctx->data_end;
+}
+
 BPF_PERCPU_ARRAY(works, struct work, 2);
 
 // The daemon's errands run on the loopback interface, where a real packet may interrupt them.

@@ -99,8 +99,9 @@ INLINE int inspect(struct __sk_buff *skb, bool is_egress) {
     if (packet->tuple.protocol != icmp_protocol(packet->tuple.is_v6) &&
         !(may_be_ours && is_unicast(skb, packet)))
         return VERDICT_PASS;
-    u8 mac[3];
-    packet->is_handed_off = LOAD(skb, SOURCE_MAC, &mac) && is_hand_off_mac(mac);
+    u8 *frame = frame_of(skb);
+    packet->is_handed_off =
+        (void *)frame + ETHERNET_LENGTH <= end_of(skb) && is_hand_off_mac(frame + SOURCE_MAC);
     packet->is_error = packet->is_refusal = packet->tcp_flags = work->errand_kind = 0;
     packet->is_aggregated = skb->gso_size;
     return go(skb, STAGE_PARSE);

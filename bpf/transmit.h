@@ -14,7 +14,12 @@ INLINE int transmit(struct __sk_buff *skb, struct hop *hop) {
     skb->tc_index = MARK_EGRESS_DONE;
     if (hop->state == HOP_UNRESOLVED)
         return redirect_neighbour(hop->ifindex, NULL, 0, 0);
-    return STORE(skb, 0, &hop->macs) ? bpf_redirect(hop->ifindex, 0) : drop(DROP_INTERNAL);
+    struct ethernet *frame = frame_of(skb);
+    if ((void *)(frame + 1) > end_of(skb))
+        return drop(DROP_INTERNAL);
+    for (int i = 0; i < 3; i++)
+        frame->macs[i] = hop->macs[i];
+    return bpf_redirect(hop->ifindex, 0);
 }
 
 // The kernel's VXLAN device does the rest: routing, segmenting and checksums.

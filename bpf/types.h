@@ -408,6 +408,7 @@ enum drop {
 // Each stage is a program of its own: see stage.h.
 enum stage {
     STAGE_PARSE,
+    STAGE_REPLY,
     STAGE_FIND,
     STAGE_ADMIT,
     STAGE_CHOOSE,

@@ -6,14 +6,6 @@
 #include "claim.h"
 #include "update.h"
 
-INLINE void *frame_of(struct xdp_md *ctx) {
-    return (void *)(long)ctx->data;
-}
-
-INLINE void *end_of(struct xdp_md *ctx) {
-    return (void *)(long)ctx->data_end;
-}
-
 // True for sound TCP or UDP with no options, extension headers or fragmentation.
 INLINE bool parse_plain(struct packet *packet, void *frame, void *end, bool is_v6, u8 protocol) {
     void *ip = frame + ETHERNET_LENGTH, *transport = ip + ip_header_length(is_v6);
@@ -39,20 +31,8 @@ INLINE bool parse_plain(struct packet *packet, void *frame, void *end, bool is_v
 INLINE void rewrite(void *frame, const struct tuple *from, const struct tuple *to, bool is_v6,
                     u8 protocol) {
     void *ip = frame + ETHERNET_LENGTH, *transport = ip + ip_header_length(is_v6);
-    u64 change = addresses_change(from, to, is_v6);
-    if (is_v6) {
-        struct ipv6 *v6 = ip;
-        v6->source = to->source;
-        v6->destination = to->destination;
-        v6->hop_limit--;
-    } else {
-        struct ipv4 *v4 = ip;
-        v4->source = to->source.word[3];
-        v4->destination = to->destination.word[3];
-        v4->hop_limit--;
-        v4->checksum = checksum_after(v4->checksum, change + HOP_LIMIT_CHANGE);
-    }
-    change += word_change(ports_of(from), ports_of(to));
+    u64 change =
+        rewrite_network(ip, from, to, is_v6, 1) + word_change(ports_of(from), ports_of(to));
     *(u32 *)transport = ports_of(to);
     u16 *checksum = transport + checksum_offset(protocol);
     if (protocol == TCP)
@@ -79,12 +59,12 @@ INLINE int hand_to_stages(struct xdp_md *ctx, const struct packet *packet) {
 }
 
 // The fast path: a routine request of a flow in its home bucket.
-INLINE int relay_routine(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
+INLINE int relay_request(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
     struct packet packet = {};
     if (unlikely(!parse_plain(&packet, frame, end, is_v6, protocol)))
         return XDP_PASS;
     if (unlikely(!may_be_request(&packet)))
-        return may_be_reply(&packet) ? go(ctx, STAGE_PARSE) : XDP_PASS;
+        return may_be_reply(&packet) ? go(ctx, STAGE_REPLY) : XDP_PASS;
 
     struct flow flow;
     struct binding *binding = flow_guess(&flow, &packet.tuple, is_v6);
@@ -108,6 +88,29 @@ INLINE int relay_routine(struct xdp_md *ctx, void *frame, void *end, bool is_v6,
     return transmit(ctx, frame, &binding->hop);
 }
 
+// And a routine reply. It is a program of its own, so that requests have the registers to
+// themselves.
+INLINE int relay_reply(struct xdp_md *ctx, void *frame, void *end, bool is_v6, u8 protocol) {
+    struct packet packet = {};
+    if (unlikely(!parse_plain(&packet, frame, end, is_v6, protocol)))
+        return XDP_PASS;
+    struct tuple to;
+    tuple_reverse(&to, &packet.tuple);
+    struct sighting found;
+    struct binding *binding = index_guess(&found, &to, is_v6);
+    if (unlikely(!binding || binding->delivery != DELIVERY_NAT ||
+                 !reply_is_routine(found.flow.status, &packet, ticks())))
+        return go(ctx, STAGE_PARSE);
+
+    reply_tuple(&to, &found.flow, &found.client, binding);
+    struct hop *hop = known_hop_to(&to, is_v6);
+    if (unlikely(!hop || !xdp_can_send(hop, &packet.layout)))
+        return go(ctx, STAGE_PARSE);
+    rewrite(frame, &packet.tuple, &to, is_v6, protocol);
+    count_traffic(binding->row, true, 1, packet.layout.end);
+    return transmit(ctx, frame, hop);
+}
+
 // Expands to a call of `handler` in which the family and the protocol are constants.
 #define BY_PROTOCOL(handler, ctx)                                                                  \
     ({                                                                                             \
@@ -129,7 +132,11 @@ INLINE int relay_routine(struct xdp_md *ctx, void *frame, void *end, bool is_v6,
     })
 
 int headroom_xdp(struct xdp_md *ctx) {
-    return BY_PROTOCOL(relay_routine, ctx);
+    return BY_PROTOCOL(relay_request, ctx);
+}
+
+int stage_reply(struct xdp_md *ctx) {
+    return BY_PROTOCOL(relay_reply, ctx);
 }
 
 // A flooded frame reaches XDP when the interface is promiscuous, as a veth always is.
