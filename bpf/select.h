@@ -117,16 +117,24 @@ INLINE u64 public_hash(const struct work *work) {
     return hash;
 }
 
+// Each zone walks the table by itself, or zones that alternate would each get every other slot.
+INLINE u32 *turn_of(struct work *work, struct table *table) {
+    struct backend *best = backend_at(work->best.row);
+    struct zone *zone = has_found_room(work) && best && best->zone ? zone_at(best->zone) : NULL;
+    return zone ? &zone->turn : &table->turn;
+}
+
 INLINE void draw_from_table(struct work *work, const struct group *group, u32 now) {
     u64 number = work->frontend.route.group;
     struct table *table = tables.lookup(&number);
     if (!table || !table->slots)
         return;
+    u32 *turn = turn_of(work, table);
     u64 bits = group->method == METHOD_HASH ? public_hash(work) : pair(chance(), chance());
 #pragma nounroll
     for (int i = 0; i < DRAWS; i++) {
         bits = mix(bits + 1, 0xbf58476d1ce4e5b9);
-        u32 slot = READ_ONCE(group->method) == METHOD_TURN ? table->turn++ % table->slots
+        u32 slot = READ_ONCE(group->method) == METHOD_TURN ? (*turn)++ % table->slots
                                                            : scale(bits >> 32, table->slots);
         struct page *page = page_at(number, table->bank, slot / PAGE_ROWS);
         if (page)

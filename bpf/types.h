@@ -161,6 +161,7 @@ struct zone {
     s32 sessions, pending, placed;
     s32 sessions_offset, pending_offset, placed_offset;
     s64 handicap;
+    u32 turn, padding;
 };
 
 struct traffic {

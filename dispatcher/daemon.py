@@ -217,7 +217,7 @@ class Daemon:
         )
         self._steering = Steering(datapath, self._pool, self._state_dir)
         self._registry = Registry(datapath, self._steering)
-        for part in (datapath, self._steering.load, self._steering.health):
+        for part in (datapath, self._steering.load, self._steering.health, self._steering.sites):
             tasks.create_task(part.run())
         await self._reconcile()
         await self._pool.keep_up(settings, datapath.network.segments, time.monotonic())

@@ -1,6 +1,7 @@
 """Writes Services into the kernel's maps, each at a cost that depends on it alone."""
 
 import socket
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -54,6 +55,11 @@ def prefix_length(network: Network) -> int:
     return network.prefixlen + (96 if network.version == 4 else 0)
 
 
+def _zones_of(service: Service) -> int:
+    division = service.policy.distribution
+    return len({each.labels.get(division.by, "") for each in service.backends}) if division else 0
+
+
 class Catalog:
     def __init__(self, maps: Maps) -> None:
         self._maps, self._constants = maps, maps.constants
@@ -67,6 +73,7 @@ class Catalog:
         """The Service and the member in each row."""
         self.names: dict[int, str] = {}
         """Each Service's name, by its digest."""
+        self._zones: Counter[str] = Counter()
 
     def put(
         self, service: Service, reach: Mapping[str, Reach], own_vips: Iterable[Address] = ()
@@ -76,9 +83,13 @@ class Catalog:
         ways = self._ways(routing)
         identities = {each.name: digest(service.name, each.name) for each in service.backends}
         self.rows.numbers.require(sum(not self.rows.find(each) for each in identities.values()))
+        self._require_zones(service)
+        uncapped = service.policy.model_copy(update={"max_sessions": None})  # for a whole site
         rows = {
-            name: self.rows.acquire(identity, service.policy, reach[name].delivery)
-            for name, identity in identities.items()
+            b.name: self.rows.acquire(
+                identities[b.name], uncapped if b.site else service.policy, reach[b.name].delivery
+            )
+            for b in service.backends
         }
         members = (
             Member(rows[b.name], b, reach[b.name].delivery, identities[b.name])
@@ -223,19 +234,30 @@ class Catalog:
                     number_key(group, 8),
                 )
 
+    def _require_zones(self, service: Service) -> None:
+        if wanted := _zones_of(service):
+            others = self._zones.total() - self._zones[service.name]
+            if others + wanted >= (limit := self._maps.zones.capacity):
+                raise NoRoomError(f"a node holds at most {limit - 1:,} groups of `distribution`")
+
     def _replace(self, name: str, new: Listing | None) -> None:
         old = self.listings.pop(name, None)
         before, after = (each.entries if each else {} for each in (old, new))
         for member in old.roster.members if old else ():
             del self.owners[member.row]
         self.names.pop(digest(name), None)
+        del self._zones[name]
         if new:
+            service = new.roster.service
+            if zones := _zones_of(service):
+                self._zones[name] = zones
+            compares_all = bool(zones) or service.has_sites
             self.listings[name], self.names[digest(name)] = new, name
             self.owners.update((member.row, (name, member)) for member in new.roster.members)
             for map_name, ledger in self._ledgers.items():
                 if map_name == "source_groups":  # after the lanes that their members need
                     for group, rows in new.roster.groups.items():
-                        self._groups.put(group, rows, new.roster.service.policy)
+                        self._groups.put(group, rows, service.policy, compares_all=compares_all)
                 ledger.write(before.get(map_name, {}), after[map_name])
         if old:
             for map_name, ledger in reversed(self._ledgers.items()):

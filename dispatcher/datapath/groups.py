@@ -30,11 +30,11 @@ class Groups:
         self._page_rows = ctypes.sizeof(self._pages.value) // 2
         self._written: dict[int, tuple[Sequence[int], bytes]] = {}
 
-    def put(self, group: int, rows: Sequence[int], policy: Policy) -> None:
+    def put(self, group: int, rows: Sequence[int], policy: Policy, *, compares_all: bool) -> None:
+        """With `compares_all`, the first page of members that has room does not end the search."""
         method = self._constants[_METHODS[policy.algorithm]]
         when_full = self._constants[f"WHEN_FULL_{policy.when_full.name}"]
-        has_zones = bool(policy.distribution or policy.balance)
-        record = bytes(self._groups.value(len(rows), method, when_full, has_zones))
+        record = bytes(self._groups.value(len(rows), method, when_full, compares_all))
         if self._written.get(group) == (rows, record):
             return
         if policy.algorithm is not Algorithm.HASH:  # comparing members is right meanwhile
