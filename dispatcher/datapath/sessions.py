@@ -50,11 +50,12 @@ class Sessions:
         return FlowPage(flows=tuple(filter(None, flows)), next=following)
 
     def evict_client(self, service: str, client: Address) -> int:
+        """Returns its flows, with those that peers hold: each peer must end its own."""
         self._forget(digest(service), pack_address(client))
-        bindings = self._catalog.bindings.array
-        return self._abort(
-            (bindings["service"] == digest(service)) & self._catalog.bindings.held_here(), client
-        )
+        bindings = self._catalog.bindings
+        wanted, held_here = bindings.array["service"] == digest(service), bindings.held_here()
+        elsewhere = len(self._open_flows(wanted & ~held_here, client))
+        return elsewhere + self._abort(wanted & held_here, client)
 
     def evict_all(self, row: int) -> int:
         bindings = self._catalog.bindings.array
