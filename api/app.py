@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from api.metrics import Metrics
 from api.page.recent import Recent
-from api.routes import headroom, node, page, probes, services, sessions
+from api.routes import headroom, history, node, page, probes, services, sessions
 from dispatcher.model import errors
 from dispatcher.model.base import Model
 from dispatcher.model.faults import Fault, first_fault
@@ -33,7 +33,7 @@ class Problem(Model):
 def admin_app(daemon: "Daemon", metrics: Metrics, recent: Recent) -> FastAPI:
     app = _app(daemon, metrics, openapi_url="/openapi.json")
     app.state.recent = recent
-    for module in (headroom, node, page, services, sessions):
+    for module in (headroom, history, node, page, services, sessions):
         app.include_router(module.router)
     return app
 

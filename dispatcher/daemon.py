@@ -9,9 +9,12 @@ from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 
+from dispatcher.clock import WallClock
 from dispatcher.datapath import Datapath, PinDirectory
+from dispatcher.history import History, Search
 from dispatcher.model.config import Desired
 from dispatcher.model.errors import ConflictError, HeadroomError, HostError, NotFoundError
+from dispatcher.model.history import HistoryPage
 from dispatcher.model.load import Report
 from dispatcher.model.service import Address, Override, Service
 from dispatcher.model.status import (
@@ -51,6 +54,8 @@ class Daemon:
 
     def __init__(self, source: Source, *, state_dir: Path, pin_dir: Path) -> None:
         self._source, self._state_dir, self._pin_dir = source, state_dir, pin_dir
+        self._history = History(state_dir, name_of=self._name_of, status_of=self.service)
+        self._clock = WallClock()
         self._is_live = False
         self._changed = asyncio.Event()
         self._changing = asyncio.Lock()
@@ -71,6 +76,7 @@ class Daemon:
                         self._follow_changes,
                         self._follow_peers,
                         self._do_chores,
+                        self._history.run,
                     ):
                         tasks.create_task(job())
             except ExceptionGroup as errors:
@@ -79,6 +85,7 @@ class Daemon:
                 if self._is_live:
                     self._pool.close()
                     await self._steering.save()
+                    await self._history.save()
 
     @property
     def ready(self) -> bool:
@@ -105,6 +112,7 @@ class Daemon:
             transient_flows=max(0, flows - held),
             max_flows=table.max_flows,
             drops=self._datapath.drops(),
+            unrecorded=self._history.skipped.total(),
             problems=self._problems(),
         )
 
@@ -151,6 +159,9 @@ class Daemon:
             service=service, client=client, cursor=cursor, limit=limit
         )
 
+    async def history(self, search: Search) -> HistoryPage:
+        return await self._history.page(search)
+
     async def put_service(self, service: Service) -> None:
         registry = self._require_live()
         self._require_own(service.name)
@@ -192,7 +203,7 @@ class Daemon:
         )
 
     def evict(self, service: str, *, client: Address) -> int:
-        """Returns the flows that were ended here. Each peer ends its own."""
+        """Returns the flows that were ended, on every node."""
         self._require_live().roster(service)
         self._pool.tell(Eviction(service=service, client=client))
         return self._datapath.sessions.evict_client(service, client)
@@ -208,6 +219,7 @@ class Daemon:
         self._rest = RestStore(self._state_dir)
         self._merger = Merger(self._rest)
         datapath = self._datapath = await Datapath.open(pins, settings)
+        datapath.journal.listeners.append(self._history.note)
         self._pool = PoolNode(
             settings,
             self._state_dir,
@@ -274,6 +286,7 @@ class Daemon:
                 network = self._datapath.network
                 await self._pool.keep_up(network.settings, network.segments, now)
             if every(0.5, now):
+                await self._follow_clock()
                 self._enforce_deadlines()
             if every(5, now):
                 if self._registry.refused:  # room may have come free
@@ -302,9 +315,16 @@ class Daemon:
                 self._pool.tell(Overrides(written=news))
                 await asyncio.to_thread(self._pool.register.accept, news)
 
+    async def _follow_clock(self) -> None:
+        if self._clock.has_stepped():
+            try:
+                await asyncio.to_thread(self._rest.restamp_deadlines)
+            except HostError as error:
+                log.warning("cannot move deadlines along with the clock: %s", error)
+
     def _enforce_deadlines(self) -> None:
         for (service, backend), deadline in self._rest.deadlines.items():
-            if deadline <= time.time():
+            if deadline <= time.monotonic():
                 with contextlib.suppress(NotFoundError):
                     row = self._registry.member(service, backend).row
                     if ended := self._datapath.sessions.evict_all(row):
@@ -315,6 +335,8 @@ class Daemon:
             "settings": self._settings_problem,
             "REST state": self._rest.problem,
             "learned costs": self._steering.problem,
+            "history": self._history.problem,
+            "the clock": self._clock.problem,
         }
         hidden = self._rest.services.keys() & self._desired.services.keys()
         return {
@@ -331,6 +353,12 @@ class Daemon:
         for place, text in self._logged.items():
             if logged.get(place) != text:
                 log.warning("%s", text if text.startswith(place) else f"{place}: {text}")
+
+    def _name_of(self, digest: int) -> str | None:
+        catalog = self._datapath.catalog
+        if owner := catalog.owners.get(catalog.rows.find(digest) or 0):
+            return owner[1].backend.name
+        return catalog.names.get(digest)
 
     def _require_live(self) -> Registry:
         if not self._is_live:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from api.cli import check, controller, demo, drain, flows, run, scaler, simulate, status
+from api.cli import check, controller, demo, drain, flows, history, run, scaler, simulate, status
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
 from dispatcher.model.text import printable
@@ -21,6 +21,7 @@ app.command()(status.status)
 app.command()(status.top)
 app.command()(status.explain)
 app.command()(flows.flows)
+app.command()(history.history)
 app.command()(drain.drain)
 app.command()(drain.undrain)
 app.command()(flows.evict)

@@ -78,6 +78,8 @@ class NodeStatus(Frozen):
     """Unconfirmed or closed: these make way when the table is full."""
     max_flows: int
     drops: dict[str, int]
+    unrecorded: int = 0
+    """Events that the history has left out since the daemon started."""
     problems: dict[str, str]
     """What needs an operator, by where it is."""
 

@@ -1,5 +1,6 @@
 """What was written over REST, kept in the state directory so that it survives a reboot."""
 
+import functools
 import hashlib
 import threading
 import time
@@ -20,6 +21,12 @@ class _Entry(Model):
     ends: float | None = None
     """When the override's deadline passes, on the wall clock."""
 
+    @functools.cached_property
+    def due(self) -> float:
+        """The same on the monotonic clock. A node may boot with its wall clock years behind."""
+        left = min((self.ends or 0) - time.time(), self.override.deadline or 0)
+        return time.monotonic() + left
+
 
 class _Record(Model):
     """All that REST has said of one Service. Each has a file, so a write costs only its own."""
@@ -38,6 +45,7 @@ class RestStore:
         self.services: Mapping[str, Service] = {}
         self.overrides: Mapping[tuple[str, str], Override] = {}
         self.deadlines: Mapping[tuple[str, str], float] = {}
+        """On the monotonic clock, so that setting the wall's ends no session early."""
         self.problem: str | None = None
         self._directory = state_dir / "rest"
         self._lock = threading.Lock()
@@ -67,6 +75,16 @@ class RestStore:
                 entries[backend] = _Entry(override=override, ends=ends)
             if entries != record.overrides:
                 self._store(record.model_copy(update={"overrides": entries}))
+
+    def restamp_deadlines(self) -> None:
+        """After the wall clock has been set, so that the next start finds the same time left."""
+        with self._lock:
+            for (service, backend), due in self.deadlines.items():
+                record, ends = self._records[service], time.time() + due - time.monotonic()
+                entry = _Entry(override=record.overrides[backend].override, ends=ends)
+                self._store(
+                    record.model_copy(update={"overrides": record.overrides | {backend: entry}})
+                )
 
     def _record(self, name: str) -> _Record:
         return self._records.get(name) or _Record(name=name)
@@ -101,4 +119,5 @@ class RestStore:
         entries = {(r.name, name): each for r in records for name, each in r.overrides.items()}
         self.services = {record.name: record.service for record in records if record.service}
         self.overrides = {key: entry.override for key, entry in entries.items()}
-        self.deadlines = {key: each.ends for key, each in entries.items() if each.ends is not None}
+        timed = {key: each for key, each in entries.items() if each.ends is not None}
+        self.deadlines = {key: each.due for key, each in timed.items()}

@@ -50,7 +50,7 @@ def test_rest_writes_survive_a_restart(tmp_path):
     policy = {"healthCheck": {"type": "None"}, "rules": [{"backends": {"tier": "a"}}]}
     web = service(backends=[{"name": "one", "address": "10.0.0.1"}], policy=policy)
     longest = service("x" * 253, "192.0.2.11")
-    store, began = RestStore(tmp_path), time.time()
+    store, began = RestStore(tmp_path), time.monotonic()
     for each in (web, longest, service("gone")):
         store.put_service(each)
     store.set_override("gone", "one", Override(weight=2))
@@ -64,7 +64,7 @@ def test_rest_writes_survive_a_restart(tmp_path):
     assert again.services == store.services == {"web": web, longest.name: longest}
     assert again.overrides == store.overrides
     assert set(again.overrides) == {("web", "one"), ("of-the-file", "one")}
-    assert began + 60 <= again.deadlines["web", "one"] <= time.time() + 60
+    assert began + 59 <= again.deadlines["web", "one"] <= time.monotonic() + 60
     assert again.problem is None
     with pytest.raises(NotFoundError):
         again.delete_service("of-the-file")
