@@ -137,6 +137,7 @@ WITHOUT_BCC = (
 )
 def test_what_the_host_lacks_is_named(site, tmp_path, wrapper, options, advice):
     daemon = Dispatcher(site.node, site.config(), options=options.format(tmp_path))
+    site.lab.directory.chmod(0o755)
     command = [*shlex.split(wrapper), daemon.executable, "run", *daemon.options]
     done = site.node.run(command, env=daemon.env, check=False)
     assert done.returncode
