@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dispatcher.datapath.bindings import NO_ADDRESS, Binding
-from dispatcher.datapath.catalog import Catalog
+from dispatcher.datapath.catalog import PROTOCOL_NUMBERS, Catalog
 from dispatcher.datapath.layouts import pack_address, raw
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.ring import Ring
@@ -54,9 +54,24 @@ class Journal:
                 found[table.has(found, "CONFIRMED") & is_answered & ~table.is_closed(found)]
             )
 
+    def unconfirmed(self) -> Flows:
+        """Up to a batch of those that a backend has answered, and whose client has yet to."""
+        table, flows = self._sessions.table, np.zeros(0, SESSION_FLOW)
+        if table.totals.flows == table.totals.held:
+            return flows
+        for found in table.scan(self._catalog.bindings.held_here()):
+            is_waiting = table.has(found, "ACCEPTED") & ~table.has(found, "CONFIRMED")
+            more = self._describe(found[is_waiting & ~table.is_closed(found)])
+            flows = np.concatenate([flows, more], dtype=SESSION_FLOW)  # or ports would be swapped
+            if len(flows) >= _BATCH:
+                break
+        flows["has_affinity"] = False
+        return flows[:_BATCH]
+
     def note(self, peer: Address, flows: Flows) -> None:
         """Take in flows that a peer has begun or ended, each named once."""
         table, bindings = self._sessions.table, self._catalog.bindings
+        flows = flows[np.isin(flows["protocol"], list(PROTOCOL_NUMBERS.values()))]
         sightings = table.new_sightings(len(flows))
         sightings["client"] = flows["client"].copy().view(np.uint8).reshape(-1, 16)
         flow = sightings["flow"]
@@ -74,7 +89,7 @@ class Journal:
             else 0
             for vip, protocol, service in frontends.tolist()
         ]
-        flow["binding"] = np.array(numbers)[frontend_of]
+        flow["binding"] = np.array(numbers, np.uint16)[frontend_of]
         table.submit(sightings[flows["is_open"] & (flow["binding"] > 0)], "ERRAND_VOUCH")
         table.submit(sightings[~flows["is_open"]], "ERRAND_RETRACT")
         self._note_affinities(flows[flows["has_affinity"]])
@@ -96,12 +111,14 @@ class Journal:
         affinities = self._maps.affinities
         now = self._sessions.table.clock() // self._maps.constants["SECOND"]
         flows = flows[np.argsort(flows["is_open"], kind="stable")]
-        for client, service, backend, is_open in flows[
-            ["client", "service", "backend", "is_open"]
-        ].tolist():
+        fields = flows[["client", "service", "backend", "is_open", "ending"]]
+        for client, service, backend, is_open, ending in fields.tolist():
             key, row = bytes(affinities.key(raw(client), service)), self._catalog.rows.find(backend)
             current = affinities.get(key)
-            if row and (is_open or (current and current.row == row)):
+            if ending == ENDINGS.index("evicted"):  # so that it is placed afresh, on any node
+                affinities.discard(key)
+                self._maps.newcomers.discard(key)
+            elif row and (is_open or (current and current.row == row)):
                 seen = now + _WHILE_HELD_SECONDS * is_open
                 with contextlib.suppress(OSError):  # the map is full
                     affinities.put(key, bytes(affinities.value(backend, row, seen)))
@@ -117,10 +134,8 @@ class Journal:
         )
         flows["protocol"], flows["service"] = bindings["protocol"], bindings["service"]
         flows["backend"] = self._catalog.rows.identities()[bindings["row"]]
-        flows["is_open"], flows["has_affinity"] = (
-            True,
-            self._sessions.table.has(sightings, "JOINS", "LEADS"),
-        )
+        flows["has_affinity"] = self._sessions.table.has(sightings, "JOINS", "LEADS")
+        flows["is_open"] = True
         return flows
 
     def _endings(self, events: NDArray[Any]) -> NDArray[Any]:

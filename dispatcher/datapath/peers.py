@@ -76,6 +76,7 @@ class Peers:
             if (path := await self._host.path(address) or self._paths.get(name))
         }
         self._set_own_address(listed or next((path.source for path in self._paths.values()), None))
+        self.handoffs = {name: how for name, how in self.handoffs.items() if name in self._paths}
         self._always_tunnel = bool(pool and pool.handoff is Handoff.TUNNEL)
         # Switches learn a source MAC, so each node needs its own.
         self._source_mac = _HAND_OFF_PREFIX + hashlib.sha256(settings.node.encode()).digest()[:3]

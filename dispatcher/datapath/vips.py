@@ -28,7 +28,6 @@ class Vips:
         [self._kernel] = maps.settings.share()
         self._signal = maps.build.layouts.by_name("signal")
         self._links = {vip: record.ifindex for vip, record in self._records().items()}
-        self._routed: set[Address] | None = None
 
     @property
     def neighbours_heard(self) -> int:
@@ -94,14 +93,13 @@ class Vips:
 
     async def route(self, vips: Collection[Address], table: int | None) -> None:
         """Keep exactly these VIPs in a routing table."""
-        if self._routed is None:
-            self._routed = await self._read_routes()
         if (table or 0) != self._kernel.route_table:
-            await self._change_routes("del", set(self._routed))
+            await self._change_routes("del", await self._read_routes())
             self._kernel.route_table = table or 0
         if table:
-            await self._change_routes("del", self._routed.difference(vips))
-            await self._change_routes("replace", set(vips) - self._routed)
+            routed = await self._read_routes()
+            await self._change_routes("del", routed.difference(vips))
+            await self._change_routes("replace", set(vips) - routed)
 
     def _records(self) -> dict[Address, Any]:
         keys, values = self._map.read()
@@ -132,9 +130,8 @@ class Vips:
         return {ip_address(each.get("dst")) async for each in routes}
 
     async def _change_routes(self, command: str, vips: set[Address]) -> None:
-        assert self._routed is not None
         for vip in vips:
-            with contextlib.suppress(NetlinkError):  # someone else has removed it
+            with contextlib.suppress(NetlinkError):  # the next call finds what is left to do
                 await self._netlink.route(
                     command,
                     dst=f"{vip}/{vip.max_prefixlen}",
@@ -142,4 +139,3 @@ class Vips:
                     table=self._kernel.route_table,
                     proto=ROUTE_PROTOCOL,
                 )
-        self._routed ^= vips

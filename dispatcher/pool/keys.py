@@ -13,13 +13,15 @@ _LARGEST_FILE = 4096
 class Keys:
     """The first signs, and any is accepted."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._keys = self._read()
+    def __init__(self) -> None:
+        self._keys: list[bytes] = []
 
-    def reload(self) -> bool:
+    def __bool__(self) -> bool:
+        return bool(self._keys)
+
+    def load(self, path: Path | None) -> bool:
         """Whether they have changed. If the file is bad, this raises and the old ones stay."""
-        former, self._keys = self._keys, self._read()
+        former, self._keys = self._keys, _read(path) if path else []
         return former != self._keys
 
     def signatures(self, message: bytes) -> list[bytes]:
@@ -31,19 +33,21 @@ class Keys:
     def verify(self, message: bytes, signature: bytes) -> bool:
         return any(hmac.compare_digest(each, signature) for each in self.signatures(message))
 
-    def _read(self) -> list[bytes]:
-        try:
-            with self.path.open(encoding="utf-8-sig") as file:
-                text = file.read(_LARGEST_FILE + 1)
-        except (OSError, UnicodeError) as error:
-            why = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-            raise InvalidError(self._advice(f"cannot be read ({why})")) from None
-        keys = [line.strip().encode() for line in text.splitlines() if line.strip()]
-        if not keys or len(text) > _LARGEST_FILE or min(map(len, keys)) < _SHORTEST:
-            raise InvalidError(
-                self._advice(f"must hold keys of {_SHORTEST} characters or more, one a line")
-            )
-        return keys
 
-    def _advice(self, fault: str) -> str:
-        return f"pool.keyFile {self.path} {fault}: make one with `openssl rand -base64 32`"
+def _read(path: Path) -> list[bytes]:
+    def refusal(fault: str) -> InvalidError:
+        return InvalidError(f"pool.keyFile {path} {fault}: make one with `openssl rand -base64 32`")
+
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise refusal(f"cannot be read ({error.strerror})") from None
+    except UnicodeError:
+        raise refusal("is not UTF-8 text") from None
+    keys = [line.strip().encode() for line in text.splitlines() if line.strip()]
+    if len(text) > _LARGEST_FILE:
+        raise refusal(f"is longer than {_LARGEST_FILE:,} characters")
+    if not keys or min(map(len, keys)) < _SHORTEST:
+        raise refusal(f"must hold keys of {_SHORTEST} characters or more, one a line")
+    return keys

@@ -23,7 +23,7 @@ _CHALLENGE_SIZE = 16
 _HEADER = struct.Struct(f"!I{SIGNATURE_SIZE}s")
 LARGEST_HELLO, LARGEST_MESSAGE = 1024, 4 << 20
 _MOST_BUFFERED = 8 << 20
-_MOST_STRANGERS = 4  # for each address, until they have said hello
+_MOST_STREAMS = 4  # from one peer's address, most of them yet to say hello
 _SECONDS_A_MESSAGE, _SECONDS_A_BYTE = 1 / 500, 1 / 4e6  # what one peer may send
 _CONNECT_SECONDS = 1.0  # sooner than TCP would retry, so that a healed link is used at once
 _RETRY_SECONDS = 0.5
@@ -57,40 +57,38 @@ class Outbox:
 class Mesh:
     def __init__(
         self,
-        name: str,
         keys: Keys,
         *,
         greet: Callable[[Outbox], Coroutine[Any, Any, None]],
         receive: Callable[[str, Message], None],
     ) -> None:
         """`greet` runs for as long as each outgoing stream lasts."""
-        self._name, self._keys, self._greet, self._receive = name, keys, greet, receive
+        self._keys, self._greet, self._receive = keys, greet, receive
         self._peers: dict[str, Address] = {}
         self._callers: dict[str, asyncio.Task[None]] = {}
         self._wakeups: dict[str, asyncio.Event] = {}
         self._outboxes: dict[str, Outbox] = {}
-        self._inboxes: dict[str, asyncio.StreamWriter] = {}
-        self._open: dict[asyncio.StreamWriter, Address] = {}
+        self._listeners: dict[str, set[asyncio.Task[None]]] = {}
+        self._believed: dict[str, asyncio.Task[Any] | None] = {}
+        """The listener whose caller has proved to be the peer, most recently."""
         self._server: asyncio.Server | None = None
         self.problems: dict[str, str] = {}
 
-    async def listen(self, address: Address, port: int) -> None:
-        self._address, self._port = address, port
+    async def listen(self, name: str, address: Address, port: int) -> None:
+        self._name, self._address, self._port = name, address, port
         self._server = await asyncio.start_server(self._accept, str(address), port)
 
     def close(self) -> None:
         self.set_peers({})
-        for writer in list(self._open):
-            writer.transport.abort()
         if self._server:
             self._server.close()
 
     def set_peers(self, peers: Mapping[str, Address]) -> None:
         for name, _ in self._peers.items() - peers.items():
-            self._callers.pop(name).cancel()
+            for task in (self._callers.pop(name), *self._listeners.pop(name, ())):
+                task.cancel()
+            self._believed.pop(name, None)
             self.problems.pop(name, None)
-            if inbox := self._inboxes.pop(name, None):
-                inbox.transport.abort()
         for name, address in peers.items() - self._peers.items():
             self._callers[name] = asyncio.create_task(self._keep_calling(name, address))
         self._peers = dict(peers)
@@ -110,7 +108,7 @@ class Mesh:
             self._wakeups[name].clear()
 
     async def _call(self, name: str, address: Address) -> None:
-        source = (str(self._address), 0) if address.version == self._address.version else None
+        source = str(self._address), 0
         async with asyncio.timeout(_CONNECT_SECONDS):
             reader, writer = await asyncio.open_connection(
                 str(address), self._port, local_addr=source
@@ -123,30 +121,36 @@ class Mesh:
             )
             async with asyncio.timeout(_STALL_SECONDS):
                 outbox = Outbox(writer, self._keys, await reader.readexactly(_CHALLENGE_SIZE))
-            outbox.send(messages.encode(Hello(node=self._name, to=name)))
+            outbox.send(messages.encode(Hello(node=self._name, to=name, version=messages.VERSION)))
             self._outboxes[name] = outbox
             greeting = asyncio.create_task(self._greet(outbox))
             await reader.read(1)  # nothing more comes this way, but the end
         finally:
             if greeting:
                 greeting.cancel()
-                del self._outboxes[name]
+                self._outboxes.pop(name, None)
             writer.transport.abort()
 
-    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         address = ip_address((writer.get_extra_info("peername") or ["::"])[0])
         name = next((name for name, each in self._peers.items() if each == address), None)
-        try:
-            if name and list(self._open.values()).count(address) <= _MOST_STRANGERS:
-                self._open[writer] = address
-                await self._hear(name, reader, writer)
-        except RefusedError as error:
-            self.problems[name or ""] = str(error)
-        except (OSError, EOFError):
-            pass
-        finally:
-            self._open.pop(writer, None)
+        if name is None or len(self._listeners.setdefault(name, set())) >= _MOST_STREAMS:
             writer.transport.abort()
+            return
+        task = asyncio.create_task(self._listen_to(name, reader, writer))
+        self._listeners[name].add(task)
+        task.add_done_callback(self._listeners[name].discard)
+        task.add_done_callback(lambda _: writer.transport.abort())
+
+    async def _listen_to(
+        self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        try:
+            await self._hear(name, reader, writer)
+        except RefusedError as error:
+            self.problems[name] = str(error)
+        except (OSError, EOFError):
+            pass  # it will call again
 
     async def _hear(
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -161,9 +165,9 @@ class Mesh:
             raise RefusedError(
                 f"its protocol, {hello.version}, is too far from our {messages.VERSION}"
             )
-        if former := self._inboxes.get(name):
-            former.transport.abort()
-        self._inboxes[name] = writer
+        if former := self._believed.get(name):
+            former.cancel()
+        self._believed[name] = asyncio.current_task()
         self.problems.pop(name, None)
         self._wakeups[name].set()  # it has just started, and is waiting to hear from us
 
@@ -171,8 +175,6 @@ class Mesh:
         while True:
             number += 1
             message, size = await self._read(reader, challenge, number, LARGEST_MESSAGE)
-            if self._inboxes.get(name) is not writer:
-                return
             if message:
                 self._receive(name, message)
             now = time.monotonic()

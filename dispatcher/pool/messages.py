@@ -9,21 +9,21 @@ from typing import Annotated, Any, Literal
 import msgpack
 from pydantic import ConfigDict, Field, IPvAnyAddress, IPvAnyNetwork
 
-from dispatcher.model.base import Model, Name
+from dispatcher.model.base import Frozen, Name
 from dispatcher.model.pool import Claim
 from dispatcher.model.service import Override
 
 VERSION = 1
 
 
-class Message(Model):
+class Message(Frozen):
     model_config = ConfigDict(extra="ignore")
 
 
 class Hello(Message):
     node: Name
     to: Name
-    version: int = VERSION
+    version: int
 
 
 class State(Message):
@@ -60,7 +60,7 @@ class Written(Message):
 
     service: Name
     backend: Name
-    clock: int
+    clock: Annotated[int, Field(ge=0, lt=2**62)]
     node: Name
     override: Override | None
 
@@ -78,7 +78,9 @@ _KINDS = {kind.__name__: kind for kind in (Hello, State, Report, Flows, Override
 
 
 def encode(message: Message) -> bytes:
-    return bytes(msgpack.packb([type(message).__name__, message.model_dump()], default=str))
+    """Defaults are left out, so a new key troubles no older release until it is used."""
+    fields = message.model_dump(exclude_defaults=True)
+    return bytes(msgpack.packb([type(message).__name__, fields], default=str))
 
 
 def decode(body: bytes) -> Message | None:

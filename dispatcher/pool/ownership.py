@@ -8,7 +8,7 @@ from dispatcher.model.pool import Claim, Segment
 from dispatcher.model.service import Address
 from dispatcher.pool.kernel import Vips
 from dispatcher.pool.keys import Keys
-from dispatcher.pool.succession import View, first_choice, heirs, is_held, place_in_line
+from dispatcher.pool.succession import Succession, View
 
 log = logging.getLogger(__name__)
 
@@ -18,90 +18,96 @@ _YIELDED_SECONDS = 1.5  # a node that tells us to yield is alive, even if it can
 
 
 class Ownership:
-    def __init__(self, name: str, vips: Vips) -> None:
-        self._name, self._vips = name, vips
-        self.keys: Keys | None = None
+    def __init__(self, name: str, vips: Vips, keys: Keys) -> None:
+        self._name, self._vips, self._keys = name, vips, keys
         self.claims = vips.claims(name)
         self.latest = dict(self.claims)
         """The highest claim that we know of, held or not."""
         self.heir_to: set[str] = set()
         """The owners whose VIPs would pass to us."""
+        self.orders: list[tuple[str, bytes]] = []
+        """For each node that may still answer for a VIP of ours, what makes its datapath stop."""
         self._waiting: dict[Address, float] = {}
         self._announcements: dict[Address, list[float]] = {}
         self._yields, self._yielded = vips.yields, -_YIELDED_SECONDS
 
     @property
     def is_busy(self) -> bool:
-        """Whether time alone will change something."""
+        """Whether there is something to do, even if no peer has changed."""
         return bool(self._waiting or self._announcements) or self._yields != self._vips.yields
 
     def review(
         self,
-        segments: Mapping[Address, Segment],
+        reachable: Mapping[Segment, Collection[Address]],
         views: Mapping[str, View],
-        may_take: Callable[[Address], bool],
+        may_take: Callable[[Segment, bool], bool],
         now: float,
     ) -> None:
-        """`segments` are the VIPs that we could answer for. Our own view must share `claims`."""
+        """Our own view must share `claims`. `may_take` is told if the VIP has lost its owner."""
         self._notice_yields(now)
-        for vip in self.claims.keys() - segments.keys():
-            self._release(vip, "it is not served here, or its LAN cannot be reached")
+        self.keep_only(set().union(*reachable.values()), "its LAN cannot be reached")
         for view in views.values():
             for vip, claim in view.claims.items():
                 self.latest[vip] = max(claim, self.latest.get(vip, claim))
 
         waiting, self._waiting, self.heir_to = self._waiting, {}, set()
-        for vip, segment in segments.items():
-            latest = self.latest.get(vip)
-            if latest and latest != self.claims.get(vip, latest) and is_held(vip, latest, views):
-                self._release(vip, f"{latest.owner} has a higher claim")
-            place = place_in_line(self._name, vip, latest, views)
-            if place is not None:
-                since = self._waiting[vip] = waiting.get(vip, now)
-                is_our_turn = now - since >= place * _TURN_SECONDS
-                is_ousted = (
-                    latest and latest.owner == self._name and now - self._yielded < _YIELDED_SECONDS
-                )
-                if is_our_turn and not is_ousted and may_take(vip):
-                    self._take(vip, latest, views, now)
-            elif latest and vip not in self.claims:
-                line = [name for name in heirs(vip, latest, views) if name != latest.owner]
-                if line[:1] == [self._name]:
+        for segment, vips in reachable.items():
+            rules = Succession(segment.network, views)
+            for vip in vips:
+                latest = self.latest.get(vip)
+                is_held = latest is not None and rules.is_held(vip, latest)
+                if latest and is_held and latest != self.claims.get(vip, latest):
+                    self._release(vip, f"{latest.owner} has a higher claim")
+                place = rules.place_in_line(self._name, vip, latest)
+                if place is not None:
+                    since = self._waiting[vip] = waiting.get(vip, now)
+                    is_our_turn = now - since >= place * _TURN_SECONDS
+                    is_orphan = latest is not None and not is_held
+                    if (
+                        is_our_turn
+                        and not self._is_ousted(vip, now)
+                        and may_take(segment, is_orphan)
+                    ):
+                        self._take(vip, rules, now)
+                elif latest and latest.owner != self._name and self._is_heir(latest.owner, rules):
                     self.heir_to.add(latest.owner)
-            self._announce(vip, segment, now)
+                self._announce(vip, segment, now)
+        self.orders = list(self._orders(views))
+
+    def keep_only(self, vips: set[Address], why: str) -> None:
+        for vip in self.claims.keys() - vips:
+            self._release(vip, why)
 
     def announce_again(self, now: float) -> None:
         """After a partition, hosts on its other side have learned another owner."""
         self._announcements = {vip: [now + each for each in _ANNOUNCE_AFTER] for vip in self.claims}
 
-    def orders(self, views: Mapping[str, View]) -> Iterator[tuple[str, bytes]]:
-        """For each node that may still answer for a VIP of ours, what makes its datapath stop."""
-        for name, view in views.items():
-            for vip in view.claims.keys() & self.claims.keys():
-                if view.claims[vip] < self.claims[vip]:
-                    for token in self._yield_tokens(vip, view.claims[vip]):
-                        yield name, self._vips.signal("YIELD", token, vip)
-
-    def renew(self, vips: Collection[Address], now: float) -> None:
-        """Write our claims to these again, after a change of key or of interface."""
+    def renew(self, now: float) -> None:
+        """Write our claims again, after a change of key or of interface."""
         self._notice_yields(now)
-        for vip in self.claims.keys() & vips:
+        for vip in self.claims:
             self._write(vip)
         self.announce_again(now)
+
+    def _is_heir(self, owner: str, rules: Succession) -> bool:
+        return next((each for each in rules.heirs_of(owner) if each != owner), None) == self._name
+
+    def _is_ousted(self, vip: Address, now: float) -> bool:
+        is_ours = vip in self.latest and self.latest[vip].owner == self._name
+        return is_ours and now - self._yielded < _YIELDED_SECONDS
 
     def _notice_yields(self, now: float) -> None:
         if self._yields != self._vips.yields:
             self._yields, self._yielded = self._vips.yields, now
-            for vip in self.claims.keys() - self._vips.claims(self._name).keys():
-                self._release(vip, "a peer has a higher claim")
+            self.keep_only(set(self._vips.claims(self._name)), "a peer has a higher claim")
 
-    def _take(
-        self, vip: Address, latest: Claim | None, views: Mapping[str, View], now: float
-    ) -> None:
-        is_provisional = latest is None and first_choice(vip, views)[0] != self._name
-        epoch = latest.epoch + 1 if latest else 1
+    def _take(self, vip: Address, rules: Succession, now: float) -> None:
+        latest = self.latest.get(vip)
         self.claims[vip] = self.latest[vip] = Claim(
-            epoch, self._name, secrets.randbits(63), is_provisional
+            epoch=latest.epoch + 1 if latest else 1,
+            owner=self._name,
+            nonce=secrets.randbits(63),
+            is_provisional=latest is None and rules.first_choice(vip) != self._name,
         )
         self._write(vip)
         self._announcements[vip] = [now + each for each in _ANNOUNCE_AFTER]
@@ -125,10 +131,14 @@ class Ownership:
             if not times:
                 del self._announcements[vip]
 
+    def _orders(self, views: Mapping[str, View]) -> Iterator[tuple[str, bytes]]:
+        for name, view in views.items():
+            for vip in view.claims.keys() & self.claims.keys():
+                if view.claims[vip] < self.claims[vip]:
+                    for token in self._yield_tokens(vip, view.claims[vip]):
+                        yield name, self._vips.signal("YIELD", token, vip)
+
     def _yield_tokens(self, vip: Address, claim: Claim) -> Iterator[int]:
         """Each is good against this one claim, so replaying it gains nothing."""
         message = f"yield {vip} {claim.epoch} {claim.owner} {claim.nonce}".encode()
-        return (
-            int.from_bytes(each[:8])
-            for each in (self.keys.signatures(message) if self.keys else ())
-        )
+        return (int.from_bytes(each[:8]) for each in self._keys.signatures(message))

@@ -18,22 +18,20 @@ class Reach:
         self._heard = vips.neighbours_heard
         self._asked, self._unanswered = 0.0, 0
         self._lost: dict[int, float] = {}
-        self.is_alone = False
-        self.is_proved = True
+        self._is_alone = False
+        self._is_proved = True
         """Since the last peer fell silent. Until then, it may be our own link that has failed."""
 
     def update(self, segments: Collection[Segment], *, is_alone: bool, now: float) -> list[Segment]:
         """The segments that can be reached."""
         heard, self._heard = self._heard, self._vips.neighbours_heard
-        was_alone, self.is_alone = (
-            self.is_alone,
-            is_alone and any(each.gateways for each in segments),
-        )
-        if not self.is_alone or (was_alone and heard != self._heard):
-            self.is_proved, self._unanswered = True, 0
+        was_alone = self._is_alone
+        self._is_alone = is_alone and any(each.gateways for each in segments)
+        if not self._is_alone or (was_alone and heard != self._heard):
+            self._is_proved, self._unanswered = True, 0
         elif not was_alone:
-            self.is_proved, self._asked = False, 0.0
-        if self.is_alone and now - self._asked >= _ASK_SECONDS:
+            self._is_proved, self._asked = False, 0.0
+        if self._is_alone and now - self._asked >= _ASK_SECONDS:
             self._asked, self._unanswered = now, self._unanswered + 1
             for segment in segments:
                 self._vips.ask_gateways(segment)
@@ -42,5 +40,7 @@ class Reach:
         self._lost.update(dict.fromkeys(lost, now))
         return [each for each in segments if each.ifindex not in lost]
 
-    def has_settled(self, segment: Segment, now: float) -> bool:
-        return now - self._lost.get(segment.ifindex, -_SETTLING_SECONDS) > _SETTLING_SECONDS
+    def is_sure_of(self, segment: Segment, now: float) -> bool:
+        """Whether a peer's silence is its own fault, and not our link's."""
+        lost = self._lost.get(segment.ifindex)
+        return self._is_proved and (lost is None or now - lost > _SETTLING_SECONDS)
