@@ -11,7 +11,7 @@ import psutil
 
 from api.gate import Refusals
 from api.routes import each_service
-from dispatcher.model.status import BackendState, NodeStatus, ServiceStatus, Traffic
+from dispatcher.model.status import BackendState, NodeStatus, PeerStatus, ServiceStatus, Traffic
 from dispatcher.placement.demand import pool_headroom
 
 if TYPE_CHECKING:
@@ -33,6 +33,12 @@ FAMILIES = {
     "max_flows": ("", "The size of the flow table."),
     "drops_total": ("reason", "Packets that were dropped or refused."),
     "api_refusals_total": ("code", "Requests turned away for their token or their rate."),
+    "draining": ("", "1 while the node is drained."),
+    "node_sessions": ("", "Sessions that this node translates, and that would end with it."),
+    "vip_owned": ("vip", "1 for each VIP that this node answers ARP or NDP for."),
+    "peer_up": ("peer", "1 while the peer's datapath answers probes."),
+    "peer_reporting": ("peer", "1 while the peer's reports are fresh."),
+    "peer_report_age_seconds": ("peer", "The age of the peer's last report."),
     "service_sessions": ("service", "Active sessions."),
     "service_demand_backends": ("service", "How many of the pool's backends its sessions fill."),
     "service_room_sessions": ("service", "How many more sessions fit in the pool, where known."),
@@ -71,6 +77,7 @@ class Metrics:
     async def _render(self) -> bytes:
         page = _Page()
         page.add(_of_node(self._daemon.node()))
+        page.add(_of_peers(self._daemon.peers()))
         counts = self._refusals.counts.items()
         page.add(("api_refusals_total", (str(status.value),), n) for status, n in counts)
         async for service in each_service(self._daemon):
@@ -111,10 +118,23 @@ def _of_node(node: NodeStatus) -> Iterator[Sample]:
     yield "flows", (), node.flows
     yield "transient_flows", (), node.transient_flows
     yield "max_flows", (), node.max_flows
+    yield "draining", (), node.draining
+    yield "node_sessions", (), node.sessions
+    for vip in node.vips:
+        yield "vip_owned", (vip,), 1
     for each in node.attachments:
         yield "attached", (each.interface, each.mode), each.mode != "none"
     for reason, number in node.drops.items():
         yield "drops_total", (reason,), number
+
+
+def _of_peers(peers: Iterable[PeerStatus]) -> Iterator[Sample]:
+    for peer in peers:
+        if peer.state != "self":
+            yield "peer_up", (peer.name,), peer.state != "dead"
+            yield "peer_reporting", (peer.name,), peer.state == "alive"
+        if peer.report_age is not None:
+            yield "peer_report_age_seconds", (peer.name,), peer.report_age
 
 
 def _of_process() -> Iterator[Sample]:

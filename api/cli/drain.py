@@ -1,4 +1,4 @@
-"""`drain` and `undrain`: stopping and resuming a backend's new sessions."""
+"""`drain` and `undrain`: stopping and resuming the new sessions of a backend, or of a node."""
 
 import time
 from pathlib import Path
@@ -6,16 +6,29 @@ from typing import Annotated, Any
 
 import typer
 
-from api.cli.options import SOCKET, BackendName, ServiceName, Socket, connect
+from api.cli.options import SOCKET, Socket, complete_backend, connect, service_argument
 from api.text import count
-from dispatcher.model.errors import ConflictError, NotFoundError
+from dispatcher.model.errors import ConflictError, InvalidError, NotFoundError
 
 _POLL = 0.25
 
+ServiceName = Annotated[str | None, service_argument("[SERVICE]")]
+BackendName = Annotated[
+    str | None, typer.Argument(metavar="[BACKEND]", autocompletion=complete_backend)
+]
+# HEADROOM_NODE is the node's name, for `run`.
+WholeNode = Annotated[
+    bool,
+    typer.Option(
+        "--node", envvar="HEADROOM_WHOLE_NODE", show_envvar=False, help="This whole node instead."
+    ),
+]
+
 
 def drain(
-    service: ServiceName,
-    backend: BackendName,
+    service: ServiceName = None,
+    backend: BackendName = None,
+    node: WholeNode = False,
     wait: Annotated[bool, typer.Option("--wait", help="Return when no session is left.")] = False,
     deadline: Annotated[
         str | None,
@@ -23,8 +36,16 @@ def drain(
     ] = None,
     socket: Socket = SOCKET,
 ) -> None:
-    """Send a backend no new sessions."""
-    target = _Backend(socket, service, backend)
+    """Send a backend, or this node, no new sessions.
+
+    A node also hands its VIPs to its peers, and the command waits for its sessions to end.
+    """
+    if node and not service:
+        if deadline:
+            raise InvalidError("--deadline is for a backend: drain each that has sessions left")
+        _drain_node(socket)
+        return
+    target = _Backend(socket, service, backend, node)
     target.override(drain=True, deadline=deadline)
     left = target.status()["sessions"]
     print(f"Draining {backend}: {count(left, 'session')} left.", flush=True)
@@ -38,24 +59,57 @@ def drain(
             print(f"{count(left, 'session')} left.", flush=True)
 
 
-def undrain(service: ServiceName, backend: BackendName, socket: Socket = SOCKET) -> None:
-    """Let a drained backend take new sessions again."""
-    target = _Backend(socket, service, backend)
+def undrain(
+    service: ServiceName = None,
+    backend: BackendName = None,
+    node: WholeNode = False,
+    socket: Socket = SOCKET,
+) -> None:
+    """Let a drained backend, or this node, take new sessions again."""
+    if node and not service:
+        connect(socket).call("DELETE", "node", "drain")
+        print("This node is no longer drained.")
+        return
+    target = _Backend(socket, service, backend, node)
     target.override()
-    found = connect(socket).get("services", service)
+    found = target.service()
     if any(each["name"] == backend and each["drain"] for each in found["spec"]["backends"]):
         raise ConflictError(f"{backend} is still drained, by its source ({found['source']})")
     print(f"{backend} is no longer drained.")
 
 
+def _drain_node(socket: Path) -> None:
+    client, said = connect(socket), ""
+    client.call("PUT", "node", "drain")
+    while True:
+        node = client.get("node")
+        if not node["draining"]:
+            raise ConflictError(f"{node['name']} was undrained meanwhile")
+        left = f"{count(len(node['vips']), 'VIP')} and {count(node['sessions'], 'session')} left."
+        if left != said:
+            print(left if said else f"Draining {node['name']}: {left}", flush=True)
+            said = left
+        has_heir = any(p["state"] != "dead" and not p["draining"] for p in client.get("peers"))
+        if not node["sessions"] and not (node["vips"] and has_heir):
+            break
+        time.sleep(_POLL)
+    if node["vips"]:
+        print(f"No peer can take {', '.join(node['vips'])}, so this node still answers there.")
+
+
 class _Backend:
-    def __init__(self, socket: Path, service: str, name: str) -> None:
+    def __init__(self, socket: Path, service: str | None, name: str | None, node: bool) -> None:
+        if node or not (service and name):
+            raise InvalidError("give either a Service and one of its backends, or --node")
         self._client = connect(socket)
         self._service = service
         self._name = name
 
+    def service(self) -> Any:
+        return self._client.get("services", self._service)
+
     def status(self) -> Any:
-        for backend in self._client.get("services", self._service)["backends"]:
+        for backend in self.service()["backends"]:
             if backend["name"] == self._name:
                 return backend
         raise NotFoundError(f"Service {self._service} has no backend named {self._name}")

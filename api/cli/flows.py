@@ -20,7 +20,7 @@ def flows(
     as_json: AsJson = False,
     socket: Socket = SOCKET,
 ) -> None:
-    """List the flows that this node holds."""
+    """List the flows that this node holds, and its peers'."""
     daemon, cursor, wanted = connect(socket), 0, limit or sys.maxsize
     found: list[dict[str, Any]] = []
     while cursor is not None and len(found) <= wanted:
@@ -56,7 +56,7 @@ def _row(flow: dict[str, Any]) -> tuple[str, ...]:
         endpoint(flow["vip"], flow["port"]),
         flow["protocol"],
         flow["service"] or "-",
-        flow["backend"] or "-",
+        flow["backend"] or (f"on {flow['node']}" if flow["node"] else "-"),
         flow["state"],
         span(flow["idle"]),
     )

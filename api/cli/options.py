@@ -29,7 +29,7 @@ def _complete_service(context: typer.Context, incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
-def _complete_backend(context: typer.Context, incomplete: str) -> list[str]:
+def complete_backend(context: typer.Context, incomplete: str) -> list[str]:
     try:
         client = connect(context.params.get("socket") or SOCKET)
         backends = client.get("services", context.params["service"])["backends"]
@@ -57,4 +57,3 @@ LogLevel = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 ServiceName = Annotated[str, service_argument("SERVICE")]
 AnyService = Annotated[str | None, service_argument("[SERVICE]", "Only this Service.")]
-BackendName = Annotated[str, typer.Argument(metavar="BACKEND", autocompletion=_complete_backend)]

@@ -20,16 +20,18 @@ from dispatcher.model.text import printable
 
 
 def status(service: AnyService = None, as_json: AsJson = False, socket: Socket = SOCKET) -> None:
-    """Show the node, its Services and their backends."""
+    """Show the node, its peers, its Services and their backends."""
     client = connect(socket)
-    node = client.get("node")
+    node, peers = client.get("node"), client.get("peers")
     services = (
         [client.get("services", service)] if service else client.get("services", spec=as_json)
     )
     if as_json:
-        print(json.dumps({"node": node, "services": services}))
+        print(json.dumps({"node": node, "peers": peers, "services": services}))
         return
     lines = list(_node(node))
+    if len(peers) > 1:
+        lines += ["", *_peers(peers)]
     for each in services:
         lines += ["", _heading(each), *_backends(each["backends"])]
     typer.echo("\n".join(lines if services else [*lines, "", "No Services."]))
@@ -67,15 +69,44 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
     state = (
         typer.style("ready", fg="green") if node["ready"] else typer.style("not ready", fg="red")
     )
+    if node["draining"]:
+        state += ", " + typer.style("draining", fg=STATE_COLOURS["draining"])
     yield f"{typer.style(node['name'], bold=True)}  {state}  Headroom {node['version']}"
     facts = [
         (each["interface"], f"{each['mode']}: {each['reason']}") for each in node["attachments"]
     ]
+    if node["vips"]:
+        facts.append(("owns", _some(node["vips"])))
     flows = f"{node['flows']:,} of {node['maxFlows']:,}, and {node['transientFlows']:,} transient"
     drops = ", ".join(f"{reason} {number:,}" for reason, number in node["drops"].items() if number)
     yield from _facts([*facts, ("flows", flows), ("drops", drops or "none")])
     for problem in problems(node["problems"]):
         yield typer.style(f"  problem     {printable(problem)}", fg="red")
+
+
+def _peers(peers: list[dict[str, Any]]) -> Iterator[str]:
+    header, *lines = table(
+        ("NODE", "ADDRESS", "STATE", ">REPORTED", "HAND-OFF", "OWNS"),
+        (
+            (
+                each["name"],
+                each["address"],
+                each["state"] + ", draining" * each["draining"],
+                "-" if each["reportAge"] is None else f"{span(each['reportAge'])} ago",
+                each["handoff"] or "-",
+                _some(each["vips"]) or "-",
+            )
+            for each in peers
+        ),
+        indent="  ",
+    )
+    yield typer.style(header, dim=True)
+    for line, each in zip(lines, peers, strict=True):
+        yield typer.style(line, fg={"silent": "yellow", "dead": "red"}.get(each["state"]))
+
+
+def _some(vips: list[str], most: int = 4) -> str:
+    return ", ".join(vips[:most]) + (f" and {len(vips) - most:,} more" if vips[most:] else "")
 
 
 def _heading(service: dict[str, Any]) -> str:
