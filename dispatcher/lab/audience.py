@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dispatcher.lab.farm import Farm
-from dispatcher.lab.site import PORT, VIP
+from dispatcher.lab.site import PORT
 
 FRAME_RATE = 25
 SMOOTH_RATE = 23
@@ -45,7 +45,7 @@ def plan_visits(*, seconds: float, cores: float, stay: float, seed: int) -> list
 class Viewer:
     """One session, from the client's side."""
 
-    def __init__(self, connection: socket.socket, visit: Visit) -> None:
+    def __init__(self, connection: socket.socket, vip: str, visit: Visit) -> None:
         self.visit = visit
         self.backend: str | None = None
         self.frame_rate: float | None = None
@@ -56,7 +56,7 @@ class Viewer:
         self._totals = deque([(time.monotonic(), 0)])
         try:
             connection.settimeout(5)
-            connection.connect((VIP, PORT))
+            connection.connect((vip, PORT))
             connection.sendall(f"{visit.cores} {FRAME_RATE}\n".encode())
         except OSError:
             self.broken = True
@@ -130,7 +130,7 @@ class Audience:
         return [viewer for viewer in self.viewers if viewer.backend == backend]
 
     def admit(self, visit: Visit) -> Viewer:
-        viewer = Viewer(self.farm.site.client.socket(), visit)
+        viewer = Viewer(self.farm.site.client.socket(), self.farm.vip, visit)
         self.viewers.append(viewer)
         self.everyone.append(viewer)
         return viewer

@@ -35,8 +35,9 @@ class Worker:
 class Farm:
     """Gives each of the site's pods one of `sizes`, in cores."""
 
-    def __init__(self, site: Site, sizes: Sequence[float]) -> None:
+    def __init__(self, site: Site, sizes: Sequence[float], *, vip: str = VIP) -> None:
         self.site = site
+        self.vip = vip
         self.workers = [Worker(pod, cores) for pod, cores in zip(site.pods, sizes, strict=True)]
 
     def service(self) -> dict[str, Any]:
@@ -45,4 +46,5 @@ class Farm:
             self.site.backend(worker.pod, load={"cgroup": worker.cgroup.path})
             for worker in self.workers
         ]
-        return self.site.service("render", vips=[VIP], ports=[{"port": PORT}], backends=backends)
+        ports = [{"port": PORT}]
+        return self.site.service("render", vips=[self.vip], ports=ports, backends=backends)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
-from rich.console import Console, ConsoleOptions, Group, RenderResult
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.panel import Panel
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
@@ -99,7 +99,7 @@ class Screen:
         return Group("", table, "", *(Text(f" {note}", GREY) for note in notes))
 
 
-def save_picture(screen: Screen, path: Path) -> None:
+def save_picture(screen: RenderableType, path: Path) -> None:
     console = Console(file=io.StringIO(), record=True, width=MAX_WIDTH, color_system="truecolor")
     console.print(screen)
     svg = console.export_svg(title="headroom demo")
@@ -121,10 +121,10 @@ def _panel(side: Side, width: int) -> Panel:
         viewers = side.audience.viewers_on(worker.name)
         table.add_row(
             worker.name,
-            _bar(worker, viewers, cells_a_core),
+            bar(worker, viewers, cells_a_core),
             str(len(viewers)),
             f"{side.usage.get(worker.name, 0):.0%}",
-            _frame_rate(viewers),
+            frame_rate(viewers),
         )
     colour = REDS[0] if side.stuttering else GREENS[0]
     verdict = f"[{colour}]{side.stuttering} of {len(side.audience.viewers)} sessions stutter[/]"
@@ -141,19 +141,20 @@ def _panel(side: Side, width: int) -> Panel:
     )
 
 
-def _bar(worker: Worker, viewers: Sequence[Viewer], cells_a_core: float) -> Text:
-    bar, cores = Text(), 0.0
+def bar(worker: Worker, viewers: Sequence[Viewer], cells_a_core: float) -> Text:
+    blocks, cores = Text(), 0.0
     for viewer in viewers:
         cores += viewer.visit.cores
         shades = GREYS if viewer.frame_rate is None else REDS if viewer.stutters else GREENS
-        bar.append(BLOCK * (round(cores * cells_a_core) - len(bar)), shades[len(bar.spans) % 2])
+        width = round(cores * cells_a_core) - len(blocks)
+        blocks.append(BLOCK * width, shades[len(blocks.spans) % 2])
     limit = round(worker.cores * cells_a_core)
-    bar.append(SPARE * (limit - len(bar)), GREY)
-    within, beyond = bar.divide([limit])
+    blocks.append(SPARE * (limit - len(blocks)), GREY)
+    within, beyond = blocks.divide([limit])
     return Text.assemble(within, LIMIT, beyond)
 
 
-def _frame_rate(viewers: Sequence[Viewer]) -> Text:
+def frame_rate(viewers: Sequence[Viewer]) -> Text:
     rates = [viewer.frame_rate for viewer in viewers if viewer.frame_rate is not None]
     if not rates:
         return Text("-", GREY)
