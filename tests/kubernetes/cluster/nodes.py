@@ -51,7 +51,10 @@ class Node:
     def run(self, *command, **options):
         """With the node's own files, processes and cgroups."""
         [init] = psutil.Process(self.process.pid).children()
-        enter = ["nsenter", "--target", init.pid, "--all"]
+        unified = Path((self.data / "cgroups").read_text().splitlines()[-1])
+        cgroup = next(unified.glob("init"), unified)
+        join = ["sh", "-ec", f'echo $$ >{cgroup}/cgroup.procs; exec "$@"', "sh"]
+        enter = [*join, "nsenter", "--target", init.pid, "--all"]
         return self.host.run([*enter, *command], **options).stdout
 
 
