@@ -116,10 +116,13 @@ INLINE u32 choose_binding(struct work *work) {
     return binding_number(&work->frontend.route, work->best.row);
 }
 
-INLINE bool note_destination(u64 cookie, struct destination *former, u32 number, u16 port) {
+// Finds the entry again: one held across the choice would have it verified once for each entry.
+INLINE bool note_destination(u64 cookie, const struct tuple *tuple, u32 number) {
     struct socket none = {}, *socket = sockets.lookup_or_try_init(&cookie, &none);
     if (!socket)
         return false;
+    u16 port = tuple->destination_port;
+    struct destination *former = find_destination(socket, &tuple->destination, port, true);
     struct destination *entry = former ?: &socket->destinations[socket->next++ % DESTINATIONS];
     u32 replaced = entry->binding;
     *entry = (struct destination){number, port};
@@ -156,7 +159,7 @@ INLINE int place_socket(struct bpf_sock_addr *call, bool is_v6) {
         u32 number =
             find_group(&work->frontend, &work->packet.tuple.source) ? choose_binding(work) : 0;
         binding = binding_at(number);
-        if (!number || !binding || !note_destination(cookie, known, number, tuple.destination_port))
+        if (!number || !binding || !note_destination(cookie, &work->packet.tuple, number))
             return DENY;
         if (work->frontend.affinity)
             settle_client(&work->packet.tuple.source, binding);
