@@ -16,7 +16,7 @@ def simulate(
         list[str] | None, typer.Option(help="Run only this scenario. May be repeated.")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, max=1000, help="Runs of each scenario.")] = 8,
-    first_seed: Annotated[int, typer.Option(min=0, max=2**31, help="The rest follow.")] = 1000,
+    first_seed: Annotated[int, typer.Option(min=0, max=2**31, help="The rest follow.")] = 2000,
     plot: Annotated[
         Path, typer.Option(dir_okay=False, help="Where to draw: a .png, .svg or .pdf.")
     ] = Path("simulation.png"),

@@ -82,7 +82,8 @@ class Lags(Columns):
             self.end[services[clear]] = halfway
         else:
             last = _AGES - high[::-1].argmax(0)
-            self.start[services[clear]] = halfway
+            # A debit that ends early lets a burst in, so err late.
+            self.start[services[clear]] = np.minimum(halfway + SLOT / 2, MAX_LAG)
             self.settled[services[clear]] = np.minimum((last * 1.05 + 1) * SLOT, MAX_LAG)
 
 
