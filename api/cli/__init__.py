@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from api.cli import check, controller, demo, drain, flows, history, run, scaler, simulate, status
+from api.cli import (
+    check,
+    controller,
+    demo,
+    doctor,
+    drain,
+    flows,
+    history,
+    run,
+    scaler,
+    simulate,
+    status,
+)
 from api.cli.options import PIN_DIR, SOCKET, STATE_DIR, PinDir, Socket, StateDir
 from dispatcher.model.errors import HeadroomError
 from dispatcher.model.text import printable
@@ -25,6 +37,7 @@ app.command()(history.history)
 app.command()(drain.drain)
 app.command()(drain.undrain)
 app.command()(flows.evict)
+app.command()(doctor.doctor)
 app.command()(run.detach)
 app.command()(controller.controller)
 app.command()(scaler.scaler)

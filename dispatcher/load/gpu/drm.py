@@ -83,7 +83,7 @@ class Drm:
         wanted = name.partition("-")[0]  # Intel's device plugin numbers the shares: card0-3
         for folder, nodes in self._devices().items():
             if wanted in nodes or wanted.lower() == folder.name:
-                if _is_nvidia(folder):
+                if is_nvidia(folder):
                     raise ReadError("name an NVIDIA GPU by its index or UUID")
                 return self._open(folder, nodes)
         raise ReadError(f"no {name} in {self._class}")
@@ -93,7 +93,7 @@ class Drm:
         return [
             self._open(folder, nodes)
             for folder, nodes in (self._devices().items() if opened else ())
-            if opened.intersection(nodes.values()) and not _is_nvidia(folder)
+            if opened.intersection(nodes.values()) and not is_nvidia(folder)
         ]
 
     def _devices(self) -> dict[Path, dict[str, int]]:
@@ -113,6 +113,6 @@ class Drm:
         return AmdGpu(folder, engines) if (folder / "gpu_busy_percent").exists() else engines
 
 
-def _is_nvidia(folder: Path) -> bool:
+def is_nvidia(folder: Path) -> bool:
     """These are read through NVML, or as a Jetson, whose host1x driver is named just `drm`."""
     return (folder / "driver").resolve().name in ("nvidia", "nv_platform", "drm")
