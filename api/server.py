@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import socket
 import ssl
 import struct
@@ -15,7 +14,7 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from api import gate
+from api import diet, gate
 from api.app import admin_app, metrics_app
 from api.listeners import Listeners
 from api.metrics import Metrics
@@ -38,9 +37,10 @@ async def serve(daemon: "Daemon", listeners: Listeners) -> None:
     refusals = gate.Refusals()
     metrics, recent = Metrics(daemon, refusals), Recent()
     admin = admin_app(daemon, metrics, recent)
-    gc.freeze()  # All is imported by now; full collections need not walk it again.
+    diet.freeze()
     async with asyncio.TaskGroup() as group:
         group.create_task(recent.record(daemon))
+        group.create_task(diet.keep_giving_back())
         group.create_task(_serve(gate.Gate(admin, gate.root, refusals), listeners.admin))
         if remote := listeners.remote:
             guarded = gate.Gate(admin, gate.bearer(remote.tokens), refusals)

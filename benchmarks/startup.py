@@ -32,7 +32,13 @@ def build_site(lab):
     return site
 
 
-def start_with_headroom(site, addresses, cgroup):
+def spread(services, backends):
+    """The backends' addresses, by their Service's port."""
+    hosts = BACKENDS.hosts()
+    return {8000 + n: [str(next(hosts)) for _ in range(backends)] for n in range(services)}
+
+
+def dispatcher_for(site, addresses, cgroup=None):
     services = [
         {
             "name": f"service-{port}",
@@ -42,7 +48,11 @@ def start_with_headroom(site, addresses, cgroup):
         }
         for port, backends in addresses.items()
     ]
-    dispatcher = Dispatcher(site.node, site.config(*services), cgroup=cgroup)
+    return Dispatcher(site.node, site.config(*services), cgroup=cgroup)
+
+
+def start_with_headroom(site, addresses, cgroup):
+    dispatcher = dispatcher_for(site, addresses, cgroup)
     yield "Headroom, first start", dispatcher.start
     dispatcher.stop()
     yield "Headroom, restart", dispatcher.start
@@ -58,8 +68,7 @@ def start_with_haproxy(site, addresses, cgroup):
 
 def time_starts(balancer, services, backends):
     """Yields each start's name, seconds and CPU seconds."""
-    hosts = BACKENDS.hosts()
-    addresses = {8000 + n: [str(next(hosts)) for _ in range(backends)] for n in range(services)}
+    addresses = spread(services, backends)
     with Lab() as lab:
         site, cgroup = build_site(lab), Cgroup(lab, "balancer")
         for name, start in balancer(site, addresses, cgroup):

@@ -75,6 +75,10 @@ def run(
     # The imports take a moment, and the event loop's own handler comes after them.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
+    from api import diet
+
+    diet.begin()
+
     import asyncio
 
     from api import listeners, logs, process
