@@ -3,25 +3,28 @@
 import contextlib
 import hashlib
 import os
+import random
 import secrets
 import socket
 from collections.abc import Callable, Collection, Mapping
 
 from pyroute2 import AsyncIPRoute, NetlinkError
 
+from dispatcher.datapath import neighbours
 from dispatcher.datapath.bindings import Hop
 from dispatcher.datapath.catalog import Catalog
 from dispatcher.datapath.host import Host, Path
 from dispatcher.datapath.layouts import pack_address
 from dispatcher.datapath.maps import Maps
 from dispatcher.model.config import NodeSettings
-from dispatcher.model.pool import Handoff
+from dispatcher.model.pool import Handoff, Segment
 from dispatcher.model.service import Address
 
 TUNNEL = "headroom0"
 _HAND_OFF_PREFIX = bytes.fromhex("024852")  # see is_hand_off_mac in bpf/packet.h
 _TUNNEL_OVERHEAD = {4: 50, 6: 70}
 _TUNNEL_MTU = 9216
+_WITNESSES = 4
 
 
 async def remove_tunnel(netlink: AsyncIPRoute) -> None:
@@ -96,6 +99,13 @@ class Peers:
                 self.handoffs[name] = "tunnel" if hop.ifindex == self.tunnel else "mac"
         living = {pack_address(each) for name, each in self.addresses.items() if name not in dead}
         bindings.set_dead_peers(frozenset(bindings.peer.numbers.keys() - living))
+
+    def ask_around(self, segment: Segment) -> None:
+        """Have the gateways speak up, and a few other hosts in case those are down."""
+        known = {each.address for each in self._host.neighbours if each.address in segment.network}
+        others = list(known.difference(self.addresses.values(), segment.gateways))
+        for host in (*segment.gateways, *random.sample(others, min(len(others), _WITNESSES))):
+            neighbours.ask(segment.interface, segment.mac, segment.source, host)
 
     def _is_next_door(self, name: str) -> bool:
         return (

@@ -59,10 +59,6 @@ class Vips:
     def announce(self, vip: Address, segment: Segment) -> None:
         neighbours.announce(segment.interface, segment.mac, vip)
 
-    def ask_gateways(self, segment: Segment) -> None:
-        for gateway in segment.gateways:
-            neighbours.ask(segment.interface, segment.mac, segment.source, gateway)
-
     def signal(self, kind: str, token: int, vip: Address | None = None) -> bytes:
         """A datagram for a peer's datapath."""
         address = tuple(pack_address(vip)) if vip else ()

@@ -1,13 +1,15 @@
 """For routed sites: the VIPs that this node can serve, in a table that BIRD or FRR exports."""
 
+import time
+
 import numpy as np
 
 from dispatcher.model.plan import Roster
 from dispatcher.model.service import Address
-from dispatcher.pacing import Every
 from dispatcher.pool.kernel import Vips
 
-_RECHECK_SECONDS = 5.0  # mends what another tool has removed
+_RECHECK_SECONDS = 2.0  # mends what another tool has removed
+_RECHECK_SHARE = 0.005  # of our time, for a large table
 
 
 class Exports:
@@ -18,7 +20,8 @@ class Exports:
         """The rows that could take a session, on any node."""
         self._basis: tuple[int | None, bool, bytes] | None = None
         self._was_informed = False
-        self._every = Every()
+        self._exported: tuple[int | None, set[Address]] = None, set()
+        self._recheck_at = 0.0
 
     def watch(self, roster: Roster) -> None:
         self._rosters[roster.service.name], self._basis = roster, None
@@ -35,9 +38,16 @@ class Exports:
         if is_wanted and not self._was_informed:
             return
         basis = table, is_wanted, self.healthy.tobytes() if table else b""
-        if basis != self._basis or self._every(_RECHECK_SECONDS, now):
+        if basis != self._basis:
+            wanted = table, self._servable() if table and is_wanted else set()
+            if wanted != self._exported:
+                self._exported, self._recheck_at = wanted, now
             self._basis = basis
-            await self._vips.route(self._servable() if table and is_wanted else (), table)
+        if now >= self._recheck_at:
+            began = time.thread_time()
+            await self._vips.route(self._exported[1], table)
+            took = time.thread_time() - began
+            self._recheck_at = now + max(_RECHECK_SECONDS, took / _RECHECK_SHARE)
 
     def _servable(self) -> set[Address]:
         healthy = set(np.flatnonzero(self.healthy).tolist())

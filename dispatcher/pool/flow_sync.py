@@ -28,6 +28,10 @@ def keys_of(flows: NDArray[Any]) -> NDArray[Any]:
     return flows.view(parts)["key"]
 
 
+def without(flows: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    return flows[~np.isin(keys_of(flows), keys_of(others))]
+
+
 def net_changes(flows: NDArray[Any]) -> NDArray[Any]:
     """Each flow's last word, without those that both began and ended here."""
     _, first = np.unique(keys_of(flows), return_index=True)
@@ -96,10 +100,7 @@ class FlowSync:
     def _tell_changes(self, flows: NDArray[Any]) -> None:
         changes = net_changes(flows)
         self._tell(changes)
-        self._unconfirmed = [
-            (due, early[~np.isin(keys_of(early), keys_of(changes))])
-            for due, early in self._unconfirmed
-        ]
+        self._unconfirmed = [(due, without(early, changes)) for due, early in self._unconfirmed]
 
     async def _keep_telling_unconfirmed(self) -> None:
         """A handshake that straddles a move could never end: its new entry does not know it.
@@ -124,6 +125,9 @@ class FlowSync:
                 self._tell(lapsed)
 
     def _tell_unconfirmed(self, now: float) -> None:
-        if len(flows := self._journal.unconfirmed()):
+        flows = self._journal.unconfirmed()
+        for _, early in self._unconfirmed:
+            flows = without(flows, early)
+        if len(flows):
             self._tell(flows)
             self._unconfirmed.append((now + _HANDSHAKE_SECONDS, flows))

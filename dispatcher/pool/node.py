@@ -48,7 +48,7 @@ class PoolNode:
             receive=self._receive,
             on_change=self._on_change,
         )
-        self._steward = Steward(settings.node, vips, self._keys, self._company)
+        self._steward = Steward(settings.node, vips, ways, self._keys, self._company)
         self._census, self._exports = Census(), Exports(vips)
         self._reporter = Reporter(self._census.rows, self.tell)
         self._rosters: dict[str, Roster] = {}

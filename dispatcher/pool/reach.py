@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from dispatcher.model.pool import Segment
-from dispatcher.pool.kernel import Vips
+from dispatcher.pool.kernel import Vips, Ways
 
 _ASK_SECONDS = 0.25
 _MOST_UNANSWERED = 4
@@ -11,10 +11,10 @@ _SETTLING_SECONDS = 2.0  # after a link returns, peers look dead until they have
 
 
 class Reach:
-    """A peer's answer is proof. Failing that, the gateway is asked, and any ARP or NDP will do."""
+    """A peer's answer is proof. Failing that, neighbours are asked, and any ARP or NDP will do."""
 
-    def __init__(self, vips: Vips) -> None:
-        self._vips = vips
+    def __init__(self, vips: Vips, ways: Ways) -> None:
+        self._vips, self._ways = vips, ways
         self._heard = vips.neighbours_heard
         self._asked, self._unanswered = 0.0, 0
         self._lost: dict[int, float] = {}
@@ -34,7 +34,7 @@ class Reach:
         if self._is_alone and now - self._asked >= _ASK_SECONDS:
             self._asked, self._unanswered = now, self._unanswered + 1
             for segment in segments:
-                self._vips.ask_gateways(segment)
+                self._ways.ask_around(segment)
         is_cut_off = self._unanswered > _MOST_UNANSWERED
         lost = {each.ifindex for each in segments if is_cut_off or not each.has_carrier}
         self._lost.update(dict.fromkeys(lost, now))

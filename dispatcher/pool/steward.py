@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dispatcher.model.pool import Claim, Segment
 from dispatcher.model.service import Address, Network
 from dispatcher.pool.company import Company
-from dispatcher.pool.kernel import Vips
+from dispatcher.pool.kernel import Vips, Ways
 from dispatcher.pool.keys import Keys
 from dispatcher.pool.ownership import Ownership
 from dispatcher.pool.reach import Reach
@@ -17,9 +17,9 @@ _ORDER_SECONDS = 0.25
 
 
 class Steward:
-    def __init__(self, name: str, vips: Vips, keys: Keys, company: Company) -> None:
+    def __init__(self, name: str, vips: Vips, ways: Ways, keys: Keys, company: Company) -> None:
         self._name, self._vips, self._keys, self._company = name, vips, keys, company
-        self._ownership, self._reach = Ownership(name, vips, keys), Reach(vips)
+        self._ownership, self._reach = Ownership(name, vips, keys), Reach(vips, ways)
         self._served: Counter[Address] = Counter()
         self._segments: tuple[Segment, ...] = ()
         self._placed: dict[Segment, set[Address]] | None = None

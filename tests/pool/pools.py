@@ -57,6 +57,9 @@ class Rig(Pool):
     def others(self, *names):
         return [name for name in self.nodes if name not in names]
 
+    def pods(self, name):
+        return [pod for pod in self.site.pods if self.home_of(pod.name) == name]
+
     def holder(self, answer):
         """The node that translates a session."""
         translators = (name for name, node in self.nodes.items() if answer.peer in node.addresses)

@@ -90,6 +90,22 @@ def test_a_node_that_hears_nothing_owns_nothing(pool):
         wait_for(lambda: not pool.daemons[former].get("/v1/node")["vips"])
 
 
+def test_the_last_node_takes_over_although_its_gateway_is_down(pool):
+    name = pool.others(pool.owner())[0]
+    survivor, daemon = pool.nodes[name], pool.daemons[name]
+    sessions = pool.open_everywhere([LAN_VIP])
+    survivor.ip("route replace default via 198.18.0.99", "route replace ::/0 via fd00:18::99")
+    with contextlib.ExitStack() as faults:
+        faults.callback(survivor.route_default, via=pool.site.gateway)
+        for other in pool.others(name):
+            faults.enter_context(pool.unplugged(other))
+        wait_for(lambda: pool.owners(among=[name]))
+        seen = len(daemon.log)
+        time.sleep(1.5)  # of a quiet LAN, which is longer than a node that is cut off holds on
+        assert "no longer" not in daemon.log[seen:]
+        pool.assert_alive(sessions, but_on=pool.others(name))
+
+
 def test_solicitations_are_answered_behind_mld_snooping(pool):
     """cilium#44311"""
     switch, owner = pool.site.lan.switch, pool.owner(LAN_VIP6)
@@ -114,16 +130,21 @@ def test_solicitations_are_answered_behind_mld_snooping(pool):
         )
 
 
-def test_a_daemon_that_restarts_or_stalls_is_not_a_dead_node(pool):
+def test_a_daemon_that_restarts_is_not_a_dead_node(pool):
     sessions, owner = pool.open_everywhere(), pool.owner()
     daemon, [other, _] = pool.daemons[owner], pool.others(owner)
+    lone_vip = "192.0.2.99"
+    pool.site.client.route(lone_vip, via=pool.nodes[other])
+    pool.configure(pool.service(), pool.service("lone", vips=[lone_vip], backends=pool.pods(owner)))
+    pool.wait_for_backends("lone")
     with losing_nothing(sessions):
         daemon.kill()
         wait_for(lambda: pool.states(other)[owner] == "silent")
         assert pool.wait_for_answerer(LAN_VIP, pool.nodes) == owner
-        # A silent peer's backends get no new sessions.
+        # A silent peer's backends get no new sessions, unless no other can take them.
         names = {pool.open(pool.entries[other][0])[1].name for _ in range(20)}
         assert owner not in map(pool.home_of, names)
+        assert pool.holder(pool.open(lone_vip)[1]) == owner
         meanwhile = dict(pool.open(pool.entries[other][0]) for _ in range(5))
         daemon.start()
         pool.wait_until_whole()
@@ -148,12 +169,12 @@ def test_a_stalled_daemons_datapath_yields_to_a_higher_claim(pool):
 
 def test_drain_hands_over_with_no_loss_then_waits_for_the_nodes_own_sessions(pool):
     sessions, former = pool.open_everywhere(), pool.owner()
-    daemon = pool.daemons[former]
+    daemon, [pod] = pool.daemons[former], pool.pods(former)
     with losing_nothing(sessions):
         drain = daemon.host.spawn([daemon.executable, "drain", "--node"], env=daemon.env)
         heir = wait_for_heir(pool, former)
         wait_for(lambda: "0 VIPs and" in drain.log)
-        wait_for(lambda: pool.daemons[heir].backends("echo")[f"pod-{former[-1]}"]["share"] == 0)
+        wait_for(lambda: pool.daemons[heir].backends("echo")[pod.name]["share"] == 0)
         assert former not in {pool.holder(pool.open(LAN_VIP)[1]) for _ in range(20)}
     pool.assert_alive(sessions)
     assert drain.poll() is None

@@ -6,6 +6,7 @@ import re
 import socket
 import struct
 from collections import Counter
+from functools import partial
 
 import pytest
 from scapy.layers.inet import IP, UDP
@@ -29,10 +30,6 @@ def serve(pool, *, attach="xdp", handoff="auto", **keys):
     pool.wait_for_backends()
 
 
-def pods_of(pool, name):
-    return [pod for pod in pool.site.pods if pool.home_of(pod.name) == name]
-
-
 @pytest.mark.parametrize("handoff", ["auto", "tunnel"])
 def test_a_peers_backend_sees_the_client_and_replies_past_the_entry(pool, attach, handoff):
     serve(pool, attach=attach, handoff=handoff)
@@ -49,7 +46,7 @@ def test_a_peers_backend_sees_the_client_and_replies_past_the_entry(pool, attach
 @pytest.mark.parametrize("handoff", ["auto", "tunnel"])
 def test_a_full_size_datagram_arrives_or_icmp_gives_the_usable_mtu(pool, handoff):
     """cilium#32601"""
-    serve(pool, handoff=handoff, backends=pods_of(pool, "node-2"))
+    serve(pool, handoff=handoff, backends=pool.pods("node-2"))
     vip, vip6 = pool.entries["node-1"]
     for address, headers, option in (
         (vip, 28, (socket.IPPROTO_IP, IP_MTU)),
@@ -129,8 +126,7 @@ def test_imitating_the_tunnel_is_no_way_round_source_ranges(pool):
 
 def test_nodes_that_place_sessions_at_once_do_not_herd(pool):
     """k8s#79213: all three see the same idle backend, and must not all fill it."""
-    service = {"name": "herd", "port": 7000}
-    pool.configure(pool.service(**service, policy={"algorithm": "LeastSessions"}))
+    pool.configure(pool.service("herd", policy={"algorithm": "LeastSessions"}))
     pool.wait_for_backends("herd")
     vips = [vip for vip, _ in pool.entries.values()]
 
@@ -166,6 +162,18 @@ def test_max_sessions_holds_for_the_whole_pool(pool):
     for vip, _ in pool.entries.values():
         with pytest.raises(ConnectionError):
             pool.open(vip)
+
+
+def test_a_placement_over_rest_counts_on_every_node(pool):
+    pool.configure(pool.service("pulled", backends=pool.pods("node-2")[:1]))
+    pool.wait_for_backends("pulled")
+
+    def counts_on(name):
+        pool.daemons["node-1"].request("POST", "/v1/services/pulled/placements")
+        return pool.daemons[name].backends("pulled")["pod-3"]["sessions"]
+
+    for name in ("node-2", "node-3"):
+        wait_for(partial(counts_on, name), f"{name} to count it")
 
 
 def test_hash_sends_a_client_the_same_way_through_any_node(pool):
@@ -218,7 +226,7 @@ def test_an_override_set_on_one_node_holds_on_all(pool):
 
 
 def test_an_eviction_on_any_node_ends_the_session(pool):
-    serve(pool, backends=pods_of(pool, "node-2"))
+    serve(pool, backends=pool.pods("node-2"))
     session = Session(pool.observer, pool.vips[0], 7000)
     session.who()
     pool.wait_until_known([session])
@@ -231,7 +239,7 @@ def test_an_eviction_on_any_node_ends_the_session(pool):
 
 
 def test_status_flows_and_metrics_show_the_pool(pool):
-    serve(pool, backends=pods_of(pool, "node-2"))
+    serve(pool, backends=pool.pods("node-2"))
     daemon, owner = pool.daemons["node-1"], pool.owner()
     session, answer = pool.open(pool.entries["node-1"][0])
 
