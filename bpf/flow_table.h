@@ -77,7 +77,7 @@ INLINE struct binding *sight(struct sighting *sighting, const struct flow *flow,
 
 // With equal keys, this completes the comparison of whole tuples.
 INLINE bool binding_serves(const struct binding *binding, const struct tuple *tuple, bool is_v6) {
-    return binding->protocol == tuple->protocol && binding->is_v6 == is_v6 &&
+    return *(u16 *)&binding->protocol == (is_v6 << 8 | tuple->protocol) && // with `is_v6`
            address_equal(&binding->vip, &tuple->destination, is_v6);
 }
 
@@ -92,9 +92,9 @@ INLINE struct binding *flow_guess(struct flow *found, const struct tuple *tuple,
     u64 way = 0;
 #pragma unroll
     for (u64 i = 1; i < WAYS; i++) {
-        u64 difference = (key_of_flow(&bucket->ways[i]) ^ key) * SEED_0 >> 1;
+        u64 difference = (key_of_flow(&bucket->ways[i]) ^ key) >> 1; // the odd bit is checked below
         opaque(difference);
-        way |= (s64)(difference - 1) >> 63 & i;
+        way += ((difference - 1) >> 63) * i;
     }
     opaque(way);
     way &= WAYS - 1;

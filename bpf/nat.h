@@ -79,11 +79,10 @@ INLINE u32 ports_of(const struct tuple *tuple) {
     return (u32)tuple->destination_port << 16 | tuple->source_port;
 }
 
-// Good for sums of up to 40 bits.
+// Good for sums of up to 48 bits. The factor is (2^64 - 1) / 0xffff, so the top of the product is
+// the remainder by 0xffff, or 0xffff for a multiple: what folding the carries in would give.
 INLINE u16 fold(u64 sum) {
-    sum = (sum & 0xffff) + (sum >> 16);
-    sum = (sum & 0xffff) + (sum >> 16);
-    return sum + (sum >> 16);
+    return sum * 0x0001000100010001 >> 48;
 }
 
 INLINE u16 checksum_after(u16 checksum, u64 change) {
