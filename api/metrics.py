@@ -33,6 +33,7 @@ FAMILIES = {
     "max_flows": ("", "The size of the flow table."),
     "drops_total": ("reason", "Packets that were dropped or refused."),
     "api_refusals_total": ("code", "Requests turned away for their token or their rate."),
+    "unrecorded_events_total": ("", "Events that the history has left out."),
     "draining": ("", "1 while the node is drained."),
     "node_sessions": ("", "Sessions that this node translates, and that would end with it."),
     "vip_owned": ("vip", "1 for each VIP that this node answers ARP or NDP for."),
@@ -70,9 +71,13 @@ class Metrics:
 
     async def scrape(self) -> bytes:
         """Scrapes that overlap share one answer, so a flood of them costs what one does."""
-        if self._scraping is None or self._scraping.done():
+        if self._scraping is None:
             self._scraping = asyncio.create_task(self._render())
+            self._scraping.add_done_callback(self._forget)
         return await asyncio.shield(self._scraping)
+
+    def _forget(self, _: object) -> None:
+        self._scraping = None
 
     async def _render(self) -> bytes:
         page = _Page()
@@ -118,6 +123,7 @@ def _of_node(node: NodeStatus) -> Iterator[Sample]:
     yield "flows", (), node.flows
     yield "transient_flows", (), node.transient_flows
     yield "max_flows", (), node.max_flows
+    yield "unrecorded_events_total", (), node.unrecorded
     yield "draining", (), node.draining
     yield "node_sessions", (), node.sessions
     for vip in node.vips:

@@ -317,6 +317,7 @@ class Daemon:
 
     async def _follow_clock(self) -> None:
         if self._clock.has_stepped():
+            self._log_new_problems()
             try:
                 await asyncio.to_thread(self._rest.restamp_deadlines)
             except HostError as error:

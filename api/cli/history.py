@@ -45,7 +45,8 @@ def history(
     daemon, wanted = connect(socket), limit or sys.maxsize
     query = {"service": service, "client": client, "since": since, "until": until}
     events: list[dict[str, Any]] = []
-    cursor, gaps = None, {}
+    gaps: dict[str, None] = {}
+    cursor = None
     while len(events) < wanted:
         page = daemon.get("history", **query, cursor=cursor, limit=min(_PAGE, wanted - len(events)))
         events += page["events"]
