@@ -7,7 +7,7 @@ import time
 import pytest
 import yaml
 
-from dispatcher.lab import wait_for
+from dispatcher.lab import VIP, wait_for
 from dispatcher.lab.audience import Viewer, Visit
 from dispatcher.lab.farm import Worker
 from dispatcher.lab.site import PORT
@@ -68,6 +68,8 @@ def test_a_burst_spills_at_the_session_that_finds_the_pool_full(sites, call, alg
 
     home[0].close()
     wait_for(lambda: east.daemon.get("/v1/services/echo/headroom")["room"] == 1)
+    metrics = east.daemon.api.get("/metrics").text
+    assert 'headroom_service_demand_backends{service="echo"} 1.667\n' in metrics
     assert counted(call(east, 1, version=version)) == (1, 0)
     assert all(each.who().name.startswith("west") for each in spilled)
 
@@ -91,7 +93,7 @@ def test_sessions_spill_when_their_own_load_fills_the_pool_and_then_come_home(si
                 viewer.count_frames()
 
     def lands_away():
-        viewers.append(viewer := Viewer(east.client.socket(), Visit(0, 0, cores=0.012)))
+        viewers.append(viewer := Viewer(east.client.socket(), VIP, Visit(0, 0, cores=0.012)))
         wait_for(lambda: watch(0.6) or viewer.backend)
         return viewer.backend.startswith("west")
 
