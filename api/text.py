@@ -17,7 +17,9 @@ def table(
     Rich's tables would take seconds over ten thousand rows.
     """
     lines = [[name.removeprefix(">") for name in header]]
-    lines += [[printable(str(cell)) for cell in row] for row in rows]
+    for row in rows:
+        cells = list(map(str, row))
+        lines.append(cells if "".join(cells).isprintable() else list(map(printable, cells)))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     form = "  ".join(
         f"{{:{'>' if name.startswith('>') else '<'}{width}}}"

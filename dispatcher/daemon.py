@@ -25,7 +25,7 @@ from dispatcher.model.status import (
     ServiceStatus,
     Traffic,
 )
-from dispatcher.pacing import Every
+from dispatcher.pacing import Every, next_beat
 from dispatcher.pool import PoolNode
 from dispatcher.pool.messages import Eviction, Overrides, Written
 from dispatcher.registry import Registry
@@ -246,7 +246,7 @@ class Daemon:
 
     async def _tick_forever(self) -> None:
         while True:
-            self._steering.tick(await _next_tick())
+            self._steering.tick(await next_beat(TICK))
 
     async def _follow_changes(self) -> None:
         while True:
@@ -278,7 +278,7 @@ class Daemon:
         every = Every()
         self._log_new_problems()
         while True:
-            now = await _next_tick()
+            now = await next_beat(TICK)
             async with self._changing:
                 if moved := await self._datapath.follow_host():
                     await self._reconcile(again=moved)
@@ -371,9 +371,3 @@ class Daemon:
             raise ConflictError(
                 f"Service {name} comes from the {self._source.name}: change it there"
             )
-
-
-async def _next_tick() -> float:
-    """On the clock's own beat, so that all who wait for it share one wake-up."""
-    await asyncio.sleep(TICK - time.monotonic() % TICK)
-    return time.monotonic()

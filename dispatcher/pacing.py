@@ -1,4 +1,13 @@
-"""Chores that come round less often than the tick."""
+"""When recurring work comes round."""
+
+import asyncio
+import time
+
+
+async def next_beat(seconds: float) -> float:
+    """On the clock's own beat, so that all who wait for it share one wake-up. Returns the time."""
+    await asyncio.sleep(seconds - time.monotonic() % seconds)
+    return time.monotonic()
 
 
 class Every:

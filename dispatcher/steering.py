@@ -3,11 +3,10 @@
 import asyncio
 import functools
 import logging
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dispatcher.datapath import Datapath
 from dispatcher.health import HealthMonitor
@@ -115,9 +114,10 @@ class Steering:
         verdicts |= self._overflow.verdicts(roster.service.name)
         rules = list(enumerate(roster.service.policy.rules, 1))
         statuses = {}
-        for member in roster.members:
+        oldest = self._loads.oldest([each.row for each in roster.members])
+        for member, read_at in zip(roster.members, oldest, strict=True):
             row, backend = member.row, member.backend
-            facts = vars(verdicts[row]) | self._observed(member, verdicts[row])
+            facts = vars(verdicts[row]) | self._observed(member, verdicts[row], read_at)
             statuses[row] = BackendStatus(
                 **facts | {"share": shares.get(row, 0) / total},
                 name=backend.name,
@@ -134,7 +134,7 @@ class Steering:
             adviser.amend(roster.service.name, statuses)
         return list(statuses.values())
 
-    def _observed(self, member: Member, verdict: Verdict) -> dict[str, Any]:
+    def _observed(self, member: Member, verdict: Verdict, read_at: float) -> dict[str, Any]:
         row = member.row
         if member.delivery is Delivery.PEER:
             unknown: dict[str, Any] = {"load": {}, "load_age": None, "load_problems": ()}
@@ -145,10 +145,9 @@ class Steering:
                 if is_ours_to_say
                 else told
             )
-        taken = self._loads.taken[row][~np.isnan(self._loads.usage[row])].tolist()
         facts = {
             "load": self._loads.known(row),
-            "load_age": round(max(0, self.ticked_at - min(taken)), 2) if taken else None,
+            "load_age": round(max(0, self.ticked_at - read_at), 2) if read_at < math.inf else None,
             "load_problems": self.load.problems(row),
             "health": self.health.describe(row) if member.backend.ready else "not ready",
         }

@@ -167,7 +167,10 @@ class Gauge(IntEnum):
     @property
     def label(self) -> str:
         """The name that users see, such as `gpuMemory`."""
-        return to_camel(self.name.lower())
+        return _LABELS[self]
+
+
+_LABELS = [to_camel(gauge.name.lower()) for gauge in Gauge]
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,5 +197,10 @@ class Loads:
 
     def known(self, row: int) -> dict[str, float]:
         """The readings of one backend that are neither missing nor stale, by name."""
-        readings = zip(Gauge, self.usage[row].tolist(), strict=True)
-        return {gauge.label: round(value, 4) for gauge, value in readings if not math.isnan(value)}
+        readings = zip(_LABELS, self.usage[row].tolist(), strict=True)
+        return {label: round(value, 4) for label, value in readings if not math.isnan(value)}
+
+    def oldest(self, rows: list[int]) -> list[float]:
+        """When the oldest known reading of each backend was taken; infinity if it has none."""
+        taken = np.where(np.isnan(self.usage[rows]), np.inf, self.taken[rows])
+        return list(taken.min(axis=1).tolist())

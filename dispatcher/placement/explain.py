@@ -1,6 +1,7 @@
 """Why each backend has its share, in words."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -40,6 +41,9 @@ def explain(
     by_use = outcome.headroom.over[rows] | (np.isinf(fits.min(0)))
     scarcest = np.where(by_use, used.argmax(0), fits.argmin(0)).tolist()
     missing = readings.missing[:, rows].T.tolist()
+    limits, any_cost = (each[scarcest, rows].tolist() for each in (fleet.limit, costs.cost))
+    least_fit = (fits / outcome.headroom.sharers[:, rows]).min(0)
+    rooms = np.where(outcome.headroom.over[rows], 0, least_fit).tolist()
 
     verdicts = {}
     for index, member in enumerate(watched.roster.members):
@@ -48,13 +52,14 @@ def explain(
         if not fleet.heeds_load[row]:
             notes.append(f"{policy.algorithm} goes by weight alone")
         elif (reading := usage[index][gauge]) >= 0:
-            binding, limit = GAUGE_NAMES[gauge], fleet.limit[gauge, row]
+            binding, limit = GAUGE_NAMES[gauge], limits[index]
             relation = "over its limit of" if reading > limit else "of a limit of"
             notes.append(f"{binding} is at {reading:.0%}, {relation} {limit:.0%}")
-            room = _room(row, outcome, (limit - reading) / max(costs.cost[gauge, row], 1e-6))
+            guess = (limit - reading) / max(any_cost[index], 1e-6)
+            room = round(max(rooms[index] if rooms[index] < np.inf else guess, 0), 1)
         else:
             notes.append("no load is known, so it goes by sessions and weight")
-        if lost := [name for name, gone in zip(GAUGE_NAMES, missing[index], strict=True) if gone]:
+        if lost := list(compress(GAUGE_NAMES, missing[index])):
             notes.append(f"no reading of {', '.join(lost)}, which is not taken for idle")
         if policy.target and fleet.heeds_load[row] and outcome.headroom.off_target[row]:
             binding, room = policy.target.metric, 0
@@ -80,13 +85,6 @@ def explain(
             reason="; ".join([remark, *notes] if remark else notes),
         )
     return verdicts
-
-
-def _room(row: int, outcome: Outcome, guess: float) -> float:
-    if outcome.headroom.over[row]:
-        return 0
-    room = (outcome.headroom.fits[:, row] / outcome.headroom.sharers[:, row]).min()
-    return round(max(float(room if room < np.inf else guess), 0), 1)
 
 
 def _state(

@@ -13,6 +13,7 @@ from typing import BinaryIO
 from dispatcher.model.config import Config, Desired
 from dispatcher.model.errors import InvalidError
 from dispatcher.model.service import Service
+from dispatcher.pacing import next_beat
 from dispatcher.sources.document import MAX_BYTES, Document, open_document, stamp
 
 # Polling `stat` follows renames, swapped symlinks and remounts alike, which inotify does not.
@@ -45,7 +46,7 @@ class FileSource:
             publish(replace(good, problems={str(self._path): problem}))
 
         while True:
-            await asyncio.sleep(_POLL)
+            await next_beat(_POLL)
             if stamp(self._path) == seen:
                 continue
             try:

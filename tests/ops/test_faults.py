@@ -147,6 +147,7 @@ def test_a_stepped_clock(site, daemon, flowing):
         "FAKETIME_TIMESTAMP_FILE": str(offset),
         "FAKETIME_CACHE_DURATION": "1",
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # or threads spin while they wait for the GIL
         "NO_FAKE_STAT": "1",
     }
     daemon.restart()
