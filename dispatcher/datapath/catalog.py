@@ -84,6 +84,7 @@ class Catalog:
         identities = {each.name: digest(service.name, each.name) for each in service.backends}
         self.rows.numbers.require(sum(not self.rows.find(each) for each in identities.values()))
         self._require_zones(service)
+        self._groups.require_room(routing.groups)
         uncapped = service.policy.model_copy(update={"max_sessions": None})  # for a whole site
         rows = {
             b.name: self.rows.acquire(

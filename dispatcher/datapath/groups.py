@@ -2,12 +2,14 @@
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dispatcher.datapath.maps import Maps, number_key
+from dispatcher.model.errors import NoRoomError
 from dispatcher.model.policy import Algorithm, Policy
 
 _METHODS = {
@@ -29,6 +31,18 @@ class Groups:
         )
         self._page_rows = ctypes.sizeof(self._pages.value) // 2
         self._written: dict[int, tuple[Sequence[int], bytes]] = {}
+        self._only_a_shortcut: set[int] = set()
+        self._table_pages: Counter[int] = Counter()
+        self._all_table_pages = 0
+
+    def require_room(self, groups: Iterable[int]) -> None:
+        if (
+            len(self._written) + sum(each not in self._written for each in groups)
+            > self._groups.capacity
+        ):
+            raise NoRoomError(
+                f"a node's rules make at most {self._groups.capacity:,} groups of backends"
+            )
 
     def put(self, group: int, rows: Sequence[int], policy: Policy, *, compares_all: bool) -> None:
         """With `compares_all`, the first page of members that has room does not end the search."""
@@ -43,10 +57,20 @@ class Groups:
         self._groups.put(number_key(group, 8), record)
         self._erase_pages(group, self._members, pages)
         self._written[group] = rows, record
+        self._only_a_shortcut.discard(group)
+        if policy.algorithm is Algorithm.BALANCE:
+            self._only_a_shortcut.add(group)
 
     def put_table(self, group: int, slots: NDArray[np.uint16]) -> None:
-        if group not in self._written:
+        """Once tables have filled their part of the map, a group has its members compared."""
+        wanted = 2 * -(-len(slots) // self._page_rows) - self._table_pages[group]
+        part = 0.25 if group in self._only_a_shortcut else 0.75
+        if group not in self._written or (
+            wanted > 0 and self._all_table_pages + wanted > part * self._pages.capacity
+        ):
             return
+        self._table_pages[group] += max(wanted, 0)
+        self._all_table_pages += max(wanted, 0)
         current = self._tables.get(number_key(group, 8)) or self._tables.value()
         bank = self._b if current.bank == self._a else self._a
         self._erase_pages(group, bank, self._write_pages(group, bank, slots))
@@ -55,6 +79,8 @@ class Groups:
 
     def remove(self, group: int) -> None:
         self._written.pop(group, None)
+        self._only_a_shortcut.discard(group)
+        self._all_table_pages -= self._table_pages.pop(group, 0)
         self._groups.discard(number_key(group, 8))
         self._tables.discard(number_key(group, 8))
         for bank in (self._members, self._a, self._b):

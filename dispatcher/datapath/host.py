@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pyroute2 import AsyncIPRoute, NetlinkError
 from pyroute2.netlink import rtnl
+from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 
 from dispatcher.model.service import Address, Network
 
@@ -108,9 +109,7 @@ class Host:
     async def refresh(self) -> None:
         """Read links and routes whole: the kernel removes IPv4 routes with no event."""
         self.is_stale = False
-        links = [each async for each in await self.netlink.link("dump")]
-        routes = [each async for each in await self.netlink.route("dump")]
-        addresses = [each async for each in await self.netlink.addr("dump")]
+        links, routes, addresses = [await _dump(kind) for kind in ("link", "route", "addr")]
         self.addresses = [
             (
                 each["index"],
@@ -189,8 +188,9 @@ class Host:
         return Path(neighbour, ip_address(source) if source else None, route["type"] == _LOCAL)
 
     async def _read_neighbours(self) -> None:
+        messages = await _dump("neigh")
         self.neighbours.clear()
-        async for message in await self.netlink.neigh("dump"):
+        for message in messages:
             self._note_neighbour(message)
 
     def _note_neighbour(self, message: Any) -> None:
@@ -203,6 +203,15 @@ class Host:
         else:
             self.neighbours.pop(neighbour, None)
         self._on_neighbour(neighbour)
+
+
+async def _dump(kind: str) -> list[Any]:
+    """A change during a dump spoils it, and leaves its socket unfit for another."""
+    while True:
+        with contextlib.suppress(NetlinkDumpInterrupted):
+            async with AsyncIPRoute() as netlink:
+                return [each async for each in await getattr(netlink, kind)("dump")]
+        await asyncio.sleep(0.05)
 
 
 def _parse_mac(text: str) -> bytes:

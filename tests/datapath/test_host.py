@@ -29,6 +29,28 @@ def test_a_backends_mac_changes_unannounced(rig, version):
     wait_for(lambda: answer_to(session) == host.name, "traffic to resume", timeout=10)
 
 
+def test_interfaces_come_and_go_while_they_are_being_read(rig):
+    """As pods do. The kernel then marks a dump as inconsistent."""
+    served = rig.serve(rig.hosts)
+    session = served.connect()
+    rig.node.ip(*(f"link add still{n} up type bridge" for n in range(40)))
+    for _ in range(10):
+        rig.node.ip(
+            *(
+                f"address {verb} 10.99.0.{n}/32 dev still{n % 40}"
+                for verb in ("add", "del")
+                for n in range(200)
+            )
+        )
+        rig.node.ip(
+            *(f"link add brief{n} group 7 type veth" for n in range(30)), "link del group 7"
+        )
+    rig.node.ip(*(f"link set still{n} group 7" for n in range(40)), "link del group 7")
+    assert rig.status()["ready"]
+    assert session.echo(b"old") == b"old"
+    assert served.connect().echo(b"new") == b"new"
+
+
 def test_the_nodes_own_mac_changes(rig):
     services = rig.serve(rig.hosts), rig.serve(rig.pods)
     sessions = [served.open(version, udp=True) for served in services for version in VIPS]
