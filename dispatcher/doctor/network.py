@@ -14,6 +14,7 @@ from dispatcher.model.config import Attach
 _DEV_GET, _XDP_ACT_BASIC = 1, 1  # linux/netdev.h
 _XDP_PAGE_MTU = 3498  # a 4 KiB page, less XDP's headroom and the kernel's own tail
 _MERGING = {"large-receive-offload": "lro", "rx-gro-hw": "rx-gro-hw"}
+_TC_BY_CHOICE = "attach is set", "a backend's replies"
 _NEARLY_FULL = 0.8
 
 
@@ -52,7 +53,7 @@ def xdp(case: Case) -> Iterator[Finding]:
     attached = {each.interface: each for each in case.node.attachments} if case.node else {}
     for link in case.links:
         name, running = link.name, attached.get(link.name)
-        if running and (running.mode == "xdp" or "attach is" in running.reason):
+        if running and (running.mode == "xdp" or running.reason.startswith(_TC_BY_CHOICE)):
             yield fine(f"{name} runs in {running.mode}: {running.reason}")
         elif not _wants_xdp(case, link):
             yield fine(f"{name} is served in tc, as is right for it")
@@ -136,9 +137,8 @@ def _wants_xdp(case: Case, link: Link) -> bool:
 
 
 def _driver(link: Link) -> str:
-    if link.kind:
-        return link.kind
-    return output_of("ethtool", "ethtool", "--driver", link.name).split()[1]
+    facts = output_of("ethtool", "ethtool", "--driver", link.name)
+    return facts.splitlines()[0].removeprefix("driver: ")
 
 
 def _supports_xdp(link: Link) -> bool | None:

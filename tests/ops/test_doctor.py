@@ -13,6 +13,7 @@ from dispatcher.doctor import CHECKS, Case, gpus, network, system
 from dispatcher.lab import Dispatcher, Site, wait_for
 from dispatcher.load.host import Host as Roots
 from dispatcher.model.config import NodeSettings
+from dispatcher.model.status import PeerStatus
 from tests.load import fake_nvml
 
 KEY = "0123456789abcdef0123456789abcdef"
@@ -113,7 +114,7 @@ def test_uplinks_must_exist(node):
 def test_it_asks_the_driver_about_xdp(node):
     node.ip("link add br0 type bridge")
     if network._supports_xdp(network.Link(1, "lo", b"", 0, None, True)) is not None:
-        assert "offers no XDP" in examined(node, "xdp", interfaces=["br0"])[0].text
+        assert "driver, bridge, offers no XDP" in examined(node, "xdp", interfaces=["br0"])[0].text
     assert not examined(node, "xdp", interfaces=["br0"], attach="tc")
     assert not examined(node, "xdp", attach="xdp")
     assert "far end" in examined(node, "offloads", attach="xdp")[0].text
@@ -134,6 +135,16 @@ def test_it_spots_an_announcer_only_in_its_own_namespace(lab):
     site.node.spawn([shutil.copy("/bin/sleep", lab.directory / "keepalived"), 60])
     assert "Keepalived" in examined(site.node, "rivals")[0].text
     assert not examined(site.pods[0], "rivals")
+
+
+def test_it_spots_a_filter_that_comes_before_ours(node):
+    node.run("tc qdisc add dev eth0 clsact")
+    accept_all = ["bpf", "bytecode", "1,6 0 0 4294967295"]
+    node.run(["tc", "filter", "add", "dev", "eth0", "ingress", "pref", 100, *accept_all])
+    assert not examined(node, "rivals")
+    node.run(["tc", "filter", "add", "dev", "eth0", "egress", "pref", 1, *accept_all])
+    [finding] = examined(node, "rivals")
+    assert "a bpf filter at egress" in finding.text
 
 
 def test_it_knocks_at_each_peer(lab):
@@ -181,6 +192,18 @@ def test_an_old_kernel_and_missing_options(tmp_path):
         ("failure", "CONFIG_NET_CLS_BPF is not set"),
         ("warning", "CONFIG_VXLAN is not set"),
     ]
+
+
+def test_a_daemons_word_on_its_peers(tmp_path):
+    case = other_host(tmp_path, {})
+    blank = {"draining": False, "report_age": None, "handoff": "mac", "vips": ()}
+    case.peers = [
+        PeerStatus(name=f"is-{state}", address="198.18.0.12", state=state, **blank)
+        for state in ("self", "alive", "silent", "dead")
+    ]
+    silent, dead = complaints(CHECKS["peers"](case))
+    assert ("is-silent" in silent.text, "TCP" in silent.remedy) == (True, True)
+    assert ("is-dead" in dead.text, "UDP" in dead.remedy) == (True, True)
 
 
 def test_an_interpreter_without_bcc(tmp_path, monkeypatch):
