@@ -40,7 +40,8 @@ def targets(roster: Roster) -> Iterator[tuple[Member, Target | str | None]]:
         if backend.site and kind is not CheckType.NONE:
             # It checks its own backends, and a VIP has no port but the Service's.
             tcp = next((each.port for each in service.ports if each.protocol is Protocol.TCP), None)
-            yield member, Target(CheckType.TCP, str(address), tcp, HealthCheck()) if tcp else None
+            paced = HealthCheck(**check.model_dump(include={"interval", "timeout", "rise", "fall"}))
+            yield member, Target(CheckType.TCP, str(address), tcp, paced) if tcp else None
             continue
         if isinstance(check.port, str):
             number = backend.ports.get(check.port)

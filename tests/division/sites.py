@@ -106,6 +106,7 @@ class TwoSites:
         ]
         remote = {"name": other.name, "addresses": other.vips, "labels": {"site": other.name}}
         backends.append(remote | {"load": {"site": source}})
+        policy = {"healthCheck": {"interval": "200ms"}} | (policy or {})
         ports = [{"port": PORT, "targetPort": target}]
         service = self.site.service(vips=side.vips, ports=ports, backends=backends, policy=policy)
         side.daemon.put("/v1/services/echo", service)
