@@ -27,6 +27,7 @@ from dispatcher.model.status import (
 )
 from dispatcher.pacing import Every, next_beat
 from dispatcher.pool import PoolNode
+from dispatcher.pool.membership import require_own_name
 from dispatcher.pool.messages import Eviction, Overrides, Written
 from dispatcher.registry import Registry
 from dispatcher.sources import Source
@@ -216,6 +217,7 @@ class Daemon:
         """Until the last step, whatever an earlier daemon left goes on serving as it was."""
         await self._changed.wait()
         settings = self._desired.settings
+        require_own_name(settings)
         self._rest = RestStore(self._state_dir)
         self._merger = Merger(self._rest)
         datapath = self._datapath = await Datapath.open(pins, settings)
@@ -255,6 +257,7 @@ class Daemon:
             async with self._changing:
                 self._steering.health.configure(self._desired.settings.fencing)
                 try:
+                    require_own_name(self._desired.settings)
                     moved = await self._datapath.configure(self._desired.settings)
                     self._settings_problem = None
                 except HeadroomError as error:
@@ -343,6 +346,8 @@ class Daemon:
         return {
             **self._desired.problems,
             **{f"Service {name}": "the one written over REST is hidden" for name in hidden},
+            **self._steering.load_problems(),
+            **self._registry.idle_rules,
             **self._registry.refused,
             **self._datapath.problems(),
             **self._pool.problems(),

@@ -19,6 +19,7 @@ class Registry:
         self._claims = Claims()
         self.served: dict[str, Service] = {}
         self.refused: dict[str, str] = {}
+        self.idle_rules: dict[str, str] = {}
 
     def roster(self, service: str) -> Roster:
         if service not in self.served:
@@ -60,6 +61,19 @@ class Registry:
             self._keep_former(service.name)
             raise
         self.served[service.name] = service
+        self._note_idle_rule(service.name)
+
+    def _note_idle_rule(self, name: str) -> None:
+        place, service = f"the rules of {name}", self.served.get(name)
+        self.idle_rules.pop(place, None)
+        if not (service and service.backends):
+            return
+        for number, rule in enumerate(service.policy.rules, 1):
+            if not any(rule.selects(each.labels) for each in service.backends):
+                self.idle_rules[place] = (
+                    f"rule {number} selects no backend, so its clients are refused"
+                )
+                return
 
     def _keep_former(self, name: str) -> None:
         self._claims.remove(name)
@@ -74,3 +88,4 @@ class Registry:
         self._claims.remove(name)
         self._datapath.remove(name)
         self._steering.forget(name)
+        self._note_idle_rule(name)

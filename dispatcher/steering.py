@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dispatcher.datapath import Datapath
 from dispatcher.health import HealthMonitor
 from dispatcher.load import LoadMonitor
@@ -27,6 +29,7 @@ from dispatcher.state import StateFile
 log = logging.getLogger(__name__)
 
 _LEARNED_VERSION = 1
+_MOST_LOAD_PROBLEMS = 10
 
 
 class Steering:
@@ -94,6 +97,16 @@ class Steering:
             log.info("rebalancing: ending a session of %s on %s", service, member.backend.name)
             self._datapath.sessions.evict_one(row)
 
+    def load_problems(self) -> dict[str, str]:
+        """Why readings are missing, for the first few backends that lack one."""
+        rows = np.flatnonzero((self._loads.expected & np.isnan(self._loads.usage)).any(axis=1))
+        owners = self._datapath.catalog.owners
+        return {
+            f"the load of {owners[row][0]}/{owners[row][1].backend.name}": "; ".join(causes)
+            for row in rows[:_MOST_LOAD_PROBLEMS].tolist()
+            if row in owners and (causes := self.load.problems(row))
+        }
+
     async def save(self) -> None:
         try:
             await asyncio.to_thread(self._learned.save, self._placer.learned())
@@ -126,9 +139,7 @@ class Steering:
                 weight=backend.weight,
                 override=overrides.get(backend.name),
                 sessions=self._datapath.catalog.rows.sessions(row),
-                rules=tuple(
-                    n for n, rule in rules if rule.backends.items() <= backend.labels.items()
-                ),
+                rules=tuple(n for n, rule in rules if rule.selects(backend.labels)),
             )
         for adviser in (self._overflow, self._zoning):
             adviser.amend(roster.service.name, statuses)

@@ -117,8 +117,10 @@ class Routing:
         return number
 
     def _group(self, rule: Rule | None, version: int, port: Port, *, stays: bool = False) -> int:
-        labels = rule.backends.items() if rule else {}.items()
-        selected = [each for each in self._service.backends if labels <= each.labels.items()]
+        labels = rule.backends.items() if rule else ()
+        selected = [
+            each for each in self._service.backends if not rule or rule.selects(each.labels)
+        ]
         selected = [each for each in selected if not (stays and each.site)]
         able = [
             backend

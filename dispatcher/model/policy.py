@@ -78,6 +78,9 @@ class Rule(Model):
     backends: dict[str, str]
     """The labels that a backend must have."""
 
+    def selects(self, labels: dict[str, str]) -> bool:
+        return self.backends.items() <= labels.items()
+
 
 class Policy(Model):
     algorithm: Algorithm = Algorithm.BALANCE
