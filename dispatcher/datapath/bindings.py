@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dispatcher.datapath.layouts import raw, unpack_address
+from dispatcher.datapath.layouts import unpack_address
 from dispatcher.datapath.ledger import Roles
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.numbers import Numbers
@@ -66,7 +66,7 @@ class NextHops:
 
     def _write(self, number: int, hop: Hop) -> None:
         record = self._records[number].hop
-        record.macs = type(record.macs).from_buffer_copy(hop.macs)
+        record.macs[:] = type(record.macs).from_buffer_copy(hop.macs)
         record.ifindex, record.mtu, record.state = hop.ifindex, hop.mtu, hop.state
         record.own_mac = int.from_bytes(hop.own_mac[2:], "little")
 
@@ -151,7 +151,10 @@ class Bindings:
         number = self.numbers.take()
         record = self._records[number]
         for name, value in zip(Binding._fields, binding, strict=True):
-            setattr(record, name, raw(value) if isinstance(value, bytes) else value)
+            if isinstance(value, bytes):
+                getattr(record, name)[:] = value  # ctypes would keep an assigned array for good
+            else:
+                setattr(record, name, value)
         record.is_v6 = unpack_address(binding.vip).version == 6
         self._remember(number, binding)
         return number

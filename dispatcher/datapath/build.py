@@ -33,7 +33,7 @@ _BPF_FS_MAGIC = 0xCAFE4A11
 _CLOCK_MONOTONIC_COARSE = 6  # its resolution is one jiffy
 
 
-def _is_on_bpffs(path: Path) -> bool:
+def is_on_bpffs(path: Path) -> bool:
     existing = next(each for each in (path, *path.parents) if each.exists())
     statfs = (ctypes.c_ulong * 16)()
     ctypes.CDLL(None).statfs(bytes(existing), statfs)
@@ -51,7 +51,7 @@ class PinDirectory:
     def __init__(self, path: Path) -> None:
         require_root()
         self.path = path.absolute()
-        if not _is_on_bpffs(self.path):
+        if not is_on_bpffs(self.path):
             raise HostError(
                 f"{path} is not on a BPF file system: run `mount -t bpf bpf /sys/fs/bpf`, "
                 "or give a --pin-dir that is on one"

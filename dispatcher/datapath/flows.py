@@ -63,13 +63,20 @@ class FlowTable:
         # Mapped only for now, or the table would count towards the daemon's memory.
         flows = self._flows.as_numpy(self._flows.share())["ways"].reshape(-1)
         clients = np.frombuffer(self._clients.share(), np.uint8).reshape(-1, 16)
-        is_v6 = self._bindings["is_v6"]
+        is_v6, wanted = self._bindings["is_v6"], bindings.copy()
+        wanted[0] = False  # a free slot
         parts = [self.new_sightings(0)]
         for first in range(start, self.slots, _CHUNK):
-            chunk = flows[first : first + _CHUNK].copy()
-            slots = np.flatnonzero(bindings[chunk["binding"]] & (chunk["binding"] > 0))
+            live = flows[first : first + _CHUNK]
+            is_wanted = wanted.take(live["binding"])
+            if client and client.startswith(MAPPED_V4):
+                is_wanted &= live["client"] == int.from_bytes(client[12:], "little")
+            elif client:
+                is_wanted &= clients[first : first + _CHUNK, 15] == client[15]
+            slots = np.flatnonzero(is_wanted)
             part = self.new_sightings(len(slots))
-            part["flow"], part["slot"] = chunk[slots], slots + first
+            part["flow"], part["slot"] = live.take(slots), slots + first
+            part = part[wanted[part["flow"]["binding"]]]  # the kernel may have reused a slot since
             part["client"][:, 10:12] = 0xFF
             part["client"][:, 12:] = part["flow"]["client"][:, None].copy().view(np.uint8)
             wide = is_v6[part["flow"]["binding"]]

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from subprocess import CalledProcessError
 
-from dispatcher.datapath.build import BCC_PYTHON, _is_on_bpffs
+from dispatcher.datapath.build import BCC_PYTHON, is_on_bpffs
 from dispatcher.datapath.libbpf import library
 from dispatcher.doctor.case import Case, Finding, failure, fine, output_of, warning
 from dispatcher.history.segments import TOTAL_BYTES
@@ -69,7 +69,7 @@ def bcc(case: Case) -> Iterator[Finding]:
 
 
 def bpffs(case: Case) -> Iterator[Finding]:
-    if _is_on_bpffs(case.pin_dir.absolute()):
+    if is_on_bpffs(case.pin_dir.absolute()):
         yield fine(f"{case.pin_dir} is on a BPF file system")
     else:
         yield failure(
