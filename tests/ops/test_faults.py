@@ -100,7 +100,8 @@ def test_a_hung_load_source(site, daemon, flowing):
     daemon.write_config(site.config(site.service(backends=backends)))
 
     def problems():
-        return [each for each in daemon.backends("echo")["pod-1"]["loadProblems"] if " s" in each]
+        found = daemon.backends("echo")["pod-1"]["loadProblems"]
+        return [each for each in found if "no whole reply within" in each]
 
     [problem] = wait_for(problems, "a timeout")
     flowing()

@@ -27,19 +27,20 @@ def events(daemon, client, count):
 
 
 def test_it_says_where_a_session_went_and_why(site, daemon):
-    for name, cpu in {"pod-1": 0.99, "pod-2": 0.2, "host-1": 0.99}.items():
+    # The host, since a busy machine's own load would count against a pod.
+    for name, cpu in {"pod-1": 0.99, "pod-2": 0.99, "host-1": 0.2}.items():
         daemon.put(f"/v1/services/echo/backends/{name}/load", {"cpu": cpu})
-    wait_for(lambda: daemon.backends("echo")["pod-2"]["share"] == 1)
+    wait_for(lambda: daemon.backends("echo")["host-1"]["share"] == 1)
     client, before = camera(site, 200), datetime.now(UTC).replace(microsecond=0)
     with site.connect(source=(client, 40000)) as session:
-        assert session.who().name == "pod-2"
+        assert session.who().name == "host-1"
         events(daemon, client, 1)
-    daemon.put("/v1/services/echo/backends/pod-2/load", {"cpu": 0.7})
+    daemon.put("/v1/services/echo/backends/host-1/load", {"cpu": 0.7})
     site.connect().who()
 
     began, ended = events(daemon, client, 2)
     assert before <= datetime.fromisoformat(began["time"]) <= datetime.now(UTC)
-    flow = {"service": "echo", "backend": "pod-2", "protocol": "TCP", "vip": VIP, "port": 7000}
+    flow = {"service": "echo", "backend": "host-1", "protocol": "TCP", "vip": VIP, "port": 7000}
     assert (flow | {"clientPort": 40000, "event": "began"}).items() <= began.items()
     assert (flow | {"clientPort": 40000, "event": "closed"}).items() <= ended.items()
     assert "share 100%" in began["reason"]
@@ -47,7 +48,7 @@ def test_it_says_where_a_session_went_and_why(site, daemon):
 
     header, first, second = daemon.cli(f"history --client {client}").stdout.splitlines()
     assert header.split() == ["TIME", "CLIENT", "SERVICE", "PORT", "BACKEND", "EVENT"]
-    assert first.split()[2:7] == [f"{client}:40000", "echo", "7000/TCP", "pod-2", "began:"]
+    assert first.split()[2:7] == [f"{client}:40000", "echo", "7000/TCP", "host-1", "began:"]
     assert second.endswith("closed")
 
 
