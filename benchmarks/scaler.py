@@ -54,7 +54,7 @@ def spill(lab):
     east = sites.east
     cgroups = {pod: Cgroup(lab, pod.name, cpu=0.1) for pod in east.servers}
     east.loads = {pod.name: {"cgroup": cgroup.path} for pod, cgroup in cgroups.items()}
-    sites.start().join()
+    sites.start().join(west={"algorithm": "Hash"})  # Or this machine's load would fill both.
 
     def seconds_until(*, away):
         def lands_there():
@@ -66,9 +66,9 @@ def spill(lab):
         return time.monotonic() - began
 
     spills, returns = [], []
-    seconds_until(away=False)
     for _ in range(ROUNDS):
         time.sleep(2)
+        seconds_until(away=False)
         spinners = [pod.spawn(SPIN, cgroup=cgroup) for pod, cgroup in cgroups.items()]
         spills.append(seconds_until(away=True))
         time.sleep(1)
