@@ -15,6 +15,7 @@ from dispatcher.datapath.layouts import pack_address, raw
 from dispatcher.datapath.maps import Maps
 from dispatcher.datapath.ring import Ring
 from dispatcher.datapath.sessions import Sessions
+from dispatcher.model.plan import Counts
 from dispatcher.model.pool import ENDINGS, SESSION_FLOW
 from dispatcher.model.service import Address
 
@@ -44,6 +45,9 @@ class Journal:
                 for listener in self.listeners:
                     listener(flows)
                 await asyncio.sleep(max(_BATCH_SECONDS, 4 * (time.monotonic() - started)))
+
+    def counts(self) -> Counts:
+        return self._catalog.rows.counts()
 
     def held(self) -> Iterator[Flows]:
         """Every established flow that this node translates, a batch at a time."""

@@ -71,13 +71,14 @@ class Peers:
 
     async def configure(self, settings: NodeSettings, uplinks: Collection[int]) -> None:
         pool = settings.pool
-        self.addresses = {peer.name: peer.address for peer in pool.peers} if pool else {}
-        listed = self.addresses.pop(settings.node, None)
-        self._paths = {
+        addresses = {peer.name: peer.address for peer in pool.peers} if pool else {}
+        listed = addresses.pop(settings.node, None)
+        paths = {
             name: path
-            for name, address in self.addresses.items()
+            for name, address in addresses.items()
             if (path := await self._host.path(address) or self._paths.get(name))
         }
+        self.addresses, self._paths = addresses, paths  # together, since `steer` may run meanwhile
         self._set_own_address(listed or next((path.source for path in self._paths.values()), None))
         self.handoffs = {name: how for name, how in self.handoffs.items() if name in self._paths}
         self._always_tunnel = bool(pool and pool.handoff is Handoff.TUNNEL)

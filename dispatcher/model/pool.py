@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, IPvAnyAddress, model_validator
 
-from dispatcher.model.base import Choice, Model, Name, refuse_repeats
+from dispatcher.model.base import Choice, Model, Name, NestedError, refuse_repeats
 from dispatcher.model.service import Address, Network
 
 MAX_PEERS = 256
@@ -34,9 +34,13 @@ class Pool(Model):
     """`auto` rewrites MACs on one segment, and tunnels across routers."""
 
     @model_validator(mode="after")
-    def _peers_differ(self) -> Self:
+    def _peers_fit_together(self) -> Self:
         refuse_repeats((peer.name for peer in self.peers), "peers", "name")
         refuse_repeats((peer.address for peer in self.peers), "peers", "address")
+        for index, peer in enumerate(self.peers):
+            if (version := self.peers[0].address.version) != peer.address.version:
+                fault = f"expected an IPv{version} address, like the first peer's"
+                raise NestedError(fault, "peers", index, "address")
         return self
 
 

@@ -23,16 +23,15 @@ class Census:
 
     def __init__(self) -> None:
         self.rows = Rows()
-        self._inbox: dict[str, Report] = {}
         self._told: NDArray[Any] = np.zeros(0, BACKEND)
         self._unseen = np.zeros(0, np.int64)
         """What a backend's own node counted, less what we had handed to it."""
         self._direct: dict[str, tuple[NDArray[np.intp], NDArray[Any]]] = {}
         """Each peer's sessions that pass no other node: full NAT, sockets and placements."""
-        self._elsewhere = np.zeros(0, np.int64)
-        self._started = np.zeros(0, np.int64)
+        self._all_direct, self._elsewhere, self._started = np.zeros((3, 0), np.int64)
         self._entries: set[str] = set()
         """The peers that are placing sessions."""
+        self._grow(1)  # row 0 stands for any backend that we do not know
 
     def watch(self, roster: Roster) -> None:
         self.rows.watch(roster)
@@ -41,22 +40,36 @@ class Census:
     def forget(self, service: str) -> None:
         self.rows.forget(service)
 
-    def receive(self, peer: str, report: Report) -> None:
-        self._inbox[peer] = report
+    def receive(self, peer: str, report: Report, counts: Counts) -> None:
+        """`counts` must be as of now, or a session just handed off counts twice or not at all."""
+        assert counts.sockets is not None
+        (self._entries.add if report.is_entry else self._entries.discard)(peer)
+        backends = np.frombuffer(report.backends, BACKEND, len(report.backends) // BACKEND.itemsize)
+        backends = backends[
+            np.isfinite(backends["merit"]) & (backends["step"] >= 0) & (backends["sessions"] >= 0)
+        ]
+        rows = self.rows.find(backends["identity"])
+        is_theirs = self.rows.are_on([peer])[rows]
+        theirs = rows[is_theirs]
+        self._told[theirs] = backends[is_theirs]
+        handed_off = counts.sessions[theirs] - counts.sockets[theirs]
+        self._unseen[theirs] = backends["sessions"][is_theirs] - handed_off
+        self._direct.pop(peer, None)
+        if (is_direct := ~is_theirs & (rows > 0)).any():
+            self._direct[peer] = rows[is_direct], backends[is_direct]
 
     def widen(
         self, counts: Counts, up: NDArray[np.bool_], *, living: Collection[str]
     ) -> tuple[Counts, NDArray[np.bool_]]:
         """This node's counts and health, made the pool's."""
         self._grow(len(up))
-        while self._inbox:
-            self._take_in(*self._inbox.popitem(), counts)
         is_told = self._is_told()
-        before, self._elsewhere = self._elsewhere, self._unseen * is_told
+        self._all_direct[:] = 0
         self._direct = {peer: each for peer, each in self._direct.items() if peer in living}
         for rows, backends in self._direct.values():
             is_current = self.rows.identities[rows] == backends["identity"]
-            self._elsewhere[rows] += backends["sessions"] * is_current
+            self._all_direct[rows] += backends["sessions"] * is_current
+        before, self._elsewhere = self._elsewhere, self._unseen * is_told + self._all_direct
         self._started += np.maximum(self._elsewhere - before, 0)
         sessions = np.maximum(counts.sessions + self._elsewhere, 0)
         is_up = (self._told["is_up"] | ~is_told) & self.rows.are_on(living)
@@ -78,7 +91,7 @@ class Census:
         # Between reports we see only our own debits, so each stands for one from every entry node.
         entries = 1 + len(self._entries.difference(silent))
         step = np.minimum(told["step"].astype(float) * entries, _MOST_STEP)
-        merit = told["merit"] + (step - told["step"]) * self._reported_sessions()
+        merit = told["merit"] + (step - told["step"]) * (told["sessions"] + self._all_direct)
         return replace(
             plan,
             usable=usable,
@@ -96,7 +109,8 @@ class Census:
             why = "does not answer" if peer and peer.is_dead(now) else "has not reported it lately"
             reason = f"its node, {node}, {why}"
             return {"state": BackendState.DOWN, "reason": reason, "health": "unknown"}
-        room, gauge = int(told["capacity"]) - int(self._reported_sessions(row)), int(told["gauge"])
+        room = int(told["capacity"]) - int(told["sessions"] + self._all_direct[row])
+        gauge = int(told["gauge"])
         load = {Gauge(gauge).label: int(told["percent"]) / 100} if gauge < Gauge.TARGET else {}
         state, why = BackendState.READY if room > 0 else BackendState.FULL, "decides its room"
         if peer.state.draining:
@@ -116,29 +130,9 @@ class Census:
         is_current: NDArray[np.bool_] = self._told["identity"] == self.rows.identities
         return is_current & self.rows.are_remote
 
-    def _reported_sessions(self, rows: int | slice = slice(None)) -> Any:
-        """By every node but this one."""
-        return self._told["sessions"][rows] + self._elsewhere[rows] - self._unseen[rows]
-
-    def _take_in(self, peer: str, report: Report, counts: Counts) -> None:
-        assert counts.sockets is not None
-        (self._entries.add if report.is_entry else self._entries.discard)(peer)
-        backends = np.frombuffer(report.backends, BACKEND, len(report.backends) // BACKEND.itemsize)
-        backends = backends[
-            np.isfinite(backends["merit"]) & (backends["step"] >= 0) & (backends["sessions"] >= 0)
-        ]
-        rows = self.rows.find(backends["identity"])
-        is_theirs = self.rows.are_on([peer])[rows]
-        theirs = rows[is_theirs]
-        self._told[theirs] = backends[is_theirs]
-        handed_off = counts.sessions[theirs] - counts.sockets[theirs]
-        self._unseen[theirs] = backends["sessions"][is_theirs] - handed_off
-        self._direct.pop(peer, None)
-        if (is_direct := ~is_theirs & (rows > 0)).any():
-            self._direct[peer] = rows[is_direct], backends[is_direct]
-
     def _grow(self, length: int) -> None:
         self.rows.grow(length)
         self._told, self._unseen = grown(self._told, length), grown(self._unseen, length)
+        self._all_direct = grown(self._all_direct, length)
         self._elsewhere = grown(self._elsewhere, length)
         self._started = grown(self._started, length)

@@ -9,10 +9,11 @@ from dispatcher.model.service import Address
 from dispatcher.pool import messages
 from dispatcher.pool.colleague import Colleague
 from dispatcher.pool.flow_sync import FlowSync
+from dispatcher.pool.frames import Outbox
 from dispatcher.pool.kernel import Journal, Vips
 from dispatcher.pool.keys import Keys
 from dispatcher.pool.liveness import Liveness
-from dispatcher.pool.mesh import Mesh, Outbox
+from dispatcher.pool.mesh import Mesh
 from dispatcher.pool.messages import Flows, Message, Report, State
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from dispatcher.model.pool import FLOW_KEY_SIZE, SESSION_FLOW
 from dispatcher.model.service import Address
 from dispatcher.pool import messages
+from dispatcher.pool.frames import Outbox
 from dispatcher.pool.kernel import Journal
-from dispatcher.pool.mesh import Outbox
 from dispatcher.pool.messages import Flows, Message
 
 _RELIST_SECONDS = 600  # mends what a full ring or table has lost
@@ -109,10 +109,9 @@ class FlowSync:
         """
         loop = asyncio.get_running_loop()
         while True:
+            next_lapse = self._unconfirmed[0][0] if self._unconfirmed else None
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout_at(
-                    min((at for at, _ in self._unconfirmed), default=None)
-                ):
+                async with asyncio.timeout_at(next_lapse):
                     await self._has_moved.wait()
             if self._has_moved.is_set():
                 self._has_moved.clear()

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from dispatcher.model.plan import Counts
 from dispatcher.model.pool import Claim, Segment
 from dispatcher.model.service import Address
 
@@ -27,6 +28,7 @@ class Vips(Protocol):
 class Journal(Protocol):
     listeners: list[Callable[[NDArray[Any]], None]]
 
+    def counts(self) -> Counts: ...
     def held(self) -> Iterator[NDArray[Any]]: ...
     def unconfirmed(self) -> NDArray[Any]: ...
     def note(self, peer: Address, flows: NDArray[Any]) -> None: ...

@@ -34,7 +34,7 @@ class PoolNode:
         self, settings: NodeSettings, state_dir: Path, *, vips: Vips, journal: Journal, ways: Ways
     ) -> None:
         """Raises if the pool's key cannot be read: there is no pool without one."""
-        self._settings, self._ways = settings, ways
+        self._settings, self._journal, self._ways = settings, journal, ways
         self._keys = Keys()
         self._keys.load(settings.pool.key_file if settings.pool else None)
         self.register = Register(state_dir)
@@ -208,6 +208,6 @@ class PoolNode:
 
     def _receive(self, peer: str, message: Message) -> None:
         if isinstance(message, Report):
-            self._census.receive(peer, message)
+            self._census.receive(peer, message, self._journal.counts())
         elif isinstance(message, Overrides | Eviction) and not self.requests.full():
             self.requests.put_nowait(message)

@@ -55,22 +55,13 @@ class Ownership:
             rules = Succession(segment.network, views)
             for vip in vips:
                 latest = self.latest.get(vip)
-                is_held = latest is not None and rules.is_held(vip, latest)
-                if latest and is_held and latest != self.claims.get(vip, latest):
-                    self._release(vip, f"{latest.owner} has a higher claim")
-                place = rules.place_in_line(self._name, vip, latest)
-                if place is not None:
-                    since = self._waiting[vip] = waiting.get(vip, now)
-                    is_our_turn = now - since >= place * _TURN_SECONDS
-                    is_orphan = latest is not None and not is_held
-                    if (
-                        is_our_turn
-                        and not self._is_ousted(vip, now)
-                        and may_take(segment, is_orphan)
-                    ):
+                is_orphan = latest is not None and not rules.is_held(vip, latest)
+                if latest and not is_orphan:
+                    self._defer_to(vip, latest, rules)
+                if (place := rules.place_in_line(self._name, vip, latest)) is not None:
+                    self._waiting[vip] = waiting.get(vip, now)
+                    if self._is_our_turn(vip, place, now) and may_take(segment, is_orphan):
                         self._take(vip, rules, now)
-                elif latest and latest.owner != self._name and self._is_heir(latest.owner, rules):
-                    self.heir_to.add(latest.owner)
                 self._announce(vip, segment, now)
         self.orders = list(self._orders(views))
 
@@ -89,12 +80,17 @@ class Ownership:
             self._write(vip)
         self.announce_again(now)
 
-    def _is_heir(self, owner: str, rules: Succession) -> bool:
-        return next((each for each in rules.heirs_of(owner) if each != owner), None) == self._name
+    def _defer_to(self, vip: Address, claim: Claim, rules: Succession) -> None:
+        if claim != self.claims.get(vip, claim):
+            self._release(vip, f"{claim.owner} has a higher claim")
+        heirs = (name for name in rules.heirs_of(claim.owner) if name != claim.owner)
+        if next(heirs, None) == self._name:
+            self.heir_to.add(claim.owner)
 
-    def _is_ousted(self, vip: Address, now: float) -> bool:
-        is_ours = vip in self.latest and self.latest[vip].owner == self._name
-        return is_ours and now - self._yielded < _YIELDED_SECONDS
+    def _is_our_turn(self, vip: Address, place: int, now: float) -> bool:
+        was_ours = vip in self.latest and self.latest[vip].owner == self._name
+        is_ousted = was_ours and now - self._yielded < _YIELDED_SECONDS
+        return now - self._waiting[vip] >= place * _TURN_SECONDS and not is_ousted
 
     def _notice_yields(self, now: float) -> None:
         if self._yields != self._vips.yields:

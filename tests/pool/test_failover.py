@@ -242,6 +242,20 @@ def test_the_key_changes_with_no_outage(pool):
     assert not any(daemon.get("/v1/node")["problems"] for daemon in pool.daemons.values())
 
 
+def test_a_node_leaves_its_pool_and_joins_it_again_on_another_port(pool):
+    name = pool.others(pool.owner())[0]
+    daemon, service = pool.daemons[name], pool.service(vips=pool.entries[name])
+    daemon.write_config(pool.site.config(service, node=name, maxFlows=8192))
+    wait_for(lambda: not pool.states(name) and "headroom0" not in daemon.host.ip("link show"))
+
+    pool.configure(pool={"port": 8000})
+    wait_for(
+        lambda: daemon.host.run("ss -Htn state established sport = 8000").stdout.count("\n") == 2
+    )
+    pool.wait_until_whole()
+    assert pool.open_everywhere([LAN_VIP])
+
+
 def test_detach_hands_the_vips_to_a_peer_and_leaves_nothing(pool):
     sessions, former = pool.open_everywhere(), pool.owner()
     pool.daemons[former].stop()

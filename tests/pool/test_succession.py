@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatcher.model.pool import SESSION_FLOW, Claim
+from dispatcher.model.errors import InvalidError
+from dispatcher.model.faults import validate
+from dispatcher.model.pool import SESSION_FLOW, Claim, Pool
 from dispatcher.pool import messages
 from dispatcher.pool.company import Company
 from dispatcher.pool.flow_sync import net_changes
@@ -109,6 +111,16 @@ def test_only_a_majority_stops_waiting_for_peers_that_never_speak(heard, strange
 
     assert not company.is_introduced(now=60)
     assert company.is_introduced(now=70) == goes_on
+
+
+@pytest.mark.parametrize(
+    ("name", "address", "fault"),
+    [("a", "10.0.0.2", "twice"), ("b", "10.0.0.1", "twice"), ("b", "fd00::2", "an IPv4 address")],
+)
+def test_peers_that_cannot_work_together_are_refused(name, address, fault):
+    peers = [{"name": "a", "address": "10.0.0.1"}, {"name": name, "address": address}]
+    with pytest.raises(InvalidError, match=fault):
+        validate(Pool, {"keyFile": "/key", "peers": peers})
 
 
 def test_first_choices_are_spread_evenly():

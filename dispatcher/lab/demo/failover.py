@@ -89,7 +89,7 @@ class Story:
                 frame_rate(viewers),
             )
         yield Text.from_markup(
-            f" [b]{len(self.pool.nodes)} nodes serve one VIP, and its owner is about to die.[/]\n"
+            f" [b]{len(self.pool.nodes)} nodes serve one VIP, and then its owner dies.[/]\n"
             f" [{GREY}]A block is a video session. Each comes in by the owner, wherever it runs.\n"
         )
         yield Panel(table, title=LAN_VIP, title_align="left", border_style=GREY, width=width)
