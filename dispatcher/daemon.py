@@ -90,8 +90,7 @@ class Daemon:
 
     @property
     def ready(self) -> bool:
-        attachments = self._datapath.network.uplinks.attachments if self._is_live else {}
-        return any(each.mode != "none" for each in attachments.values())
+        return self._is_live and self._datapath.network.has_uplink
 
     @property
     def healthy(self) -> bool:
@@ -262,7 +261,9 @@ class Daemon:
                     self._settings_problem = None
                 except HeadroomError as error:
                     moved, self._settings_problem = [], str(error)
+                before = dict(self._registry.served)
                 await self._reconcile(again=moved)
+                _log_changes(before, self._registry.served)
             if not self._desired.problems.items() <= self._logged.items():
                 self._log_new_problems()
 
@@ -347,7 +348,7 @@ class Daemon:
             **self._desired.problems,
             **{f"Service {name}": "the one written over REST is hidden" for name in hidden},
             **self._steering.load_problems(),
-            **self._registry.idle_rules,
+            **self._registry.doubts,
             **self._registry.refused,
             **self._datapath.problems(),
             **self._pool.problems(),
@@ -376,3 +377,11 @@ class Daemon:
             raise ConflictError(
                 f"Service {name} comes from the {self._source.name}: change it there"
             )
+
+
+def _log_changes(before: dict[str, Service], after: dict[str, Service]) -> None:
+    changed = [name for name, service in after.items() if service is not before.get(name)]
+    for verb, names in ("applied", changed), ("removed", sorted(before.keys() - after.keys())):
+        if names:
+            others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            log.info("%s Service %s%s", verb, names[0], others)

@@ -1,7 +1,7 @@
 """Which Services are being served, and bringing that in line with what is wanted."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from dispatcher.datapath import Datapath
 from dispatcher.model.claims import Claims
@@ -19,7 +19,7 @@ class Registry:
         self._claims = Claims()
         self.served: dict[str, Service] = {}
         self.refused: dict[str, str] = {}
-        self.idle_rules: dict[str, str] = {}
+        self.doubts: dict[str, str] = {}
 
     def roster(self, service: str) -> Roster:
         if service not in self.served:
@@ -61,19 +61,13 @@ class Registry:
             self._keep_former(service.name)
             raise
         self.served[service.name] = service
-        self._note_idle_rule(service.name)
+        self._review_policy(service.name)
 
-    def _note_idle_rule(self, name: str) -> None:
-        place, service = f"the rules of {name}", self.served.get(name)
-        self.idle_rules.pop(place, None)
-        if not (service and service.backends):
-            return
-        for number, rule in enumerate(service.policy.rules, 1):
-            if not any(rule.selects(each.labels) for each in service.backends):
-                self.idle_rules[place] = (
-                    f"rule {number} selects no backend, so its clients are refused"
-                )
-                return
+    def _review_policy(self, name: str) -> None:
+        place, service = f"the policy of {name}", self.served.get(name)
+        self.doubts.pop(place, None)
+        if service and service.backends and (doubts := "; ".join(_doubts_about(service))):
+            self.doubts[place] = doubts
 
     def _keep_former(self, name: str) -> None:
         self._claims.remove(name)
@@ -88,4 +82,15 @@ class Registry:
         self._claims.remove(name)
         self._datapath.remove(name)
         self._steering.forget(name)
-        self._note_idle_rule(name)
+        self._review_policy(name)
+
+
+def _doubts_about(service: Service) -> Iterator[str]:
+    """Labels that no backend has. That is valid, since backends come and go, but may be a typo."""
+    labels = [each.labels for each in service.backends]
+    for number, rule in enumerate(service.policy.rules, 1):
+        if not any(map(rule.selects, labels)):
+            yield f"rule {number} selects no backend, so its clients are refused"
+    division = service.policy.distribution
+    if division and not any(division.by in each for each in labels):
+        yield f"no backend has the label {division.by}, so `distribution` has no effect"

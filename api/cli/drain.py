@@ -75,7 +75,8 @@ def undrain(
     found = target.service()
     if any(each["name"] == backend and each["drain"] for each in found["spec"]["backends"]):
         raise ConflictError(f"{backend} is still drained, by its source ({found['source']})")
-    print(f"{backend} is no longer drained.")
+    but = "" if target.status()["weight"] else ", but its weight is 0"
+    print(f"{backend} is no longer drained{but}.")
 
 
 def _drain_node(socket: Path) -> None:

@@ -119,7 +119,7 @@ def detach(socket: Socket = SOCKET, pin_dir: PinDir = PIN_DIR) -> None:
     try:
         if connect(socket).is_answering():
             raise ConflictError(f"a daemon answers on {socket}, and would attach again: stop it")
-        datapath.detach(pin_dir)
+        was_attached = datapath.detach(pin_dir)
     except PermissionError:
         raise HostError("only root can detach: run this with sudo") from None
-    print("Detached.")
+    print("Detached." if was_attached else "Nothing was attached.")

@@ -44,6 +44,13 @@ class Network:
         self._uplink_indexes: set[int] = set()
         self._had_default_route: set[int] = set()
 
+    @property
+    def has_uplink(self) -> bool:
+        attachments = self.uplinks.attachments
+        return any(
+            attachments[each].mode != "none" for each in self._uplink_indexes & attachments.keys()
+        )
+
     async def refresh(self) -> None:
         await self.host.refresh()
         links, routes = self.host.links, self.host.routes

@@ -83,7 +83,10 @@ class Sessions:
         self, service: str, *, client: Address | None, port: int | None, now: float
     ) -> Placement:
         """Choose as the kernel would for a new flow, and debit the backend for a while."""
-        routing = self._catalog.listings[service].routing
+        listing = self._catalog.listings[service]
+        routing, ranges = listing.routing, listing.roster.service.source_ranges
+        if client and ranges and not any(client in each for each in ranges):
+            raise InvalidError(f"client: {client} is outside the sourceRanges of {service}")
         frontends = [
             each
             for each in routing.frontends

@@ -35,6 +35,7 @@ class HealthMonitor:
     """Call only from the event loop. `now` is always on the monotonic clock."""
 
     def __init__(self) -> None:
+        self._fallen: set[int] = set()
         self._rows: dict[int, _Row] = {}
         self._services: dict[str, set[int]] = {}
         self._numbers: dict[str, int] = {}
@@ -111,6 +112,7 @@ class HealthMonitor:
             self._passive.grow(2 * size)
 
     def _vacate(self, row: int) -> Check | None:
+        self._fallen.discard(row)
         entry = self._rows.pop(row)
         self._services[entry.service].discard(row)
         self._passing[row] = False
@@ -160,11 +162,15 @@ class HealthMonitor:
 
     def _publish(self, check: Check) -> None:
         for row in check.rows:
+            entry = self._rows[row]
             if self._passing[row] and not check.up:
-                entry = self._rows[row]
+                self._fallen.add(row)
                 log.warning("%s/%s is down: %s", entry.service, entry.backend.name, check.finding)
             elif check.up and not self._passing[row]:
                 self._passive.pardon(row)
+                if row in self._fallen:
+                    self._fallen.remove(row)
+                    log.info("%s/%s is up again", entry.service, entry.backend.name)
             self._passing[row] = check.up
 
     def _is_serving(self, check: Check, now: float) -> bool:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dispatcher.lab import Site, wait_for
+from dispatcher.lab import Dispatcher, Site, wait_for
 from dispatcher.lab.lab import LabError
 
 
@@ -23,3 +23,22 @@ def test_a_node_that_its_peers_know_by_another_name_does_not_start(lab):
     pool = {"keyFile": "/dev/null", "peers": [{"name": "edge-a", "address": site.node.address}]}
     with pytest.raises(LabError, match="set `node: edge-a`"):
         site.start(pool=pool)
+
+
+def test_a_node_with_no_uplink_is_not_ready_and_a_wrong_pin_dir_is_not_detached(lab):
+    site = Site(lab, pods=0, hosts=1, attach="tc")
+    config = site.config(site.service(), interfaces=["eht0"], maxFlows=1024)
+    daemon = Dispatcher(site.node, config).start(wait=False)
+    wait_for(lambda: "eht0" in daemon.log, timeout=90)
+    wait_for(lambda: daemon.cli("status", check=False).returncode == 0)
+    assert daemon.api.get("/readyz").status_code == 503
+
+    daemon.write_config(config | {"interfaces": ["eth0"]})
+    daemon.wait_until_ready()
+    daemon.stop()
+    wrong = daemon.cli(["detach", "--pin-dir", lab.bpffs / "typo"], check=False)
+    assert wrong.returncode and "attached to eth0" in wrong.stderr
+    assert [daemon.cli("detach").stdout for _ in range(2)] == [
+        "Detached.\n",
+        "Nothing was attached.\n",
+    ]

@@ -47,6 +47,8 @@ def survey(host):
 
 def test_programs_that_another_tool_removes_are_attached_again(rig):
     sessions = [rig.serve(rig.of_kind(kind)).open() for kind in ("local", "nat")]
+    # A segment that comes while no program is there meets the kernel, which resets its sender.
+    wait_for(lambda: not any("unacked" in host.run("ss -Hti").stdout for host in rig.backends))
     rig.node.run("tc qdisc delete dev eth0 clsact")
     wait_for(lambda: "tc programs were removed" in rig.daemon.log)
     if rig.attach == "xdp":
