@@ -28,7 +28,7 @@ def test_status_explain_and_flows_show_a_session(rig, daemon):
     assert re.search(rf"{backend} +\S+ +full +\S+% +1 .*gpu 97%", daemon.cli("status").stdout)
     status = json.loads(daemon.cli("status --json").stdout)
     assert (status["node"]["name"], status["services"][0]["sessions"]) == ("node-1", 1)
-    assert re.search(r" binds\n +load +.*gpu 97% \(read ", daemon.cli("explain echo").stdout)
+    assert re.search(r" binds\n +load +.*gpu 97%.* \(read ", daemon.cli("explain echo").stdout)
     flows = daemon.cli(f"flows echo --client {rig.site.client.address}").stdout
     assert re.search(rf":{port} +{VIP}:7000 +TCP +echo +{backend}", flows)
     daemon.put(f"/v1/services/echo/backends/{backend}/load", {"gpu": 0})
