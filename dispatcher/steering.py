@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _LEARNED_VERSION = 1
 _MOST_LOAD_PROBLEMS = 10
+_BLIND_TICKS = 30  # every source takes a moment to give its first reading
 
 
 class Steering:
@@ -48,6 +49,7 @@ class Steering:
         self.is_behind = True
         """A Service has changed since the last tick."""
         self.ticked_at = 0.0
+        self._blind_ticks = np.zeros(0, np.int64)
 
     def watch(self, roster: Roster) -> None:
         # A peer measures and checks its own backends.
@@ -80,6 +82,9 @@ class Steering:
     def tick(self, now: float) -> None:
         self.counts = self._datapath.catalog.rows.counts()
         self._loads = self.load.sample(len(self.counts.sessions), now)
+        is_blind = (self._loads.expected & np.isnan(self._loads.usage)).any(axis=1)
+        self._blind_ticks.resize(len(self.counts.sessions), refcheck=False)
+        self._blind_ticks = (self._blind_ticks + 1) * is_blind
         up = self.health.sample(self.counts, now)
         for rows in self._unready.values():
             up[rows] = False
@@ -98,8 +103,8 @@ class Steering:
             self._datapath.sessions.evict_one(row)
 
     def load_problems(self) -> dict[str, str]:
-        """Why readings are missing, for the first few backends that lack one."""
-        rows = np.flatnonzero((self._loads.expected & np.isnan(self._loads.usage)).any(axis=1))
+        """Why readings are missing, for the first few backends that have lacked one for a while."""
+        rows = np.flatnonzero(self._blind_ticks > _BLIND_TICKS)
         owners = self._datapath.catalog.owners
         return {
             f"the load of {owners[row][0]}/{owners[row][1].backend.name}": "; ".join(causes)

@@ -9,7 +9,7 @@ from dispatcher.model.errors import HostError
 from dispatcher.sources.kubernetes import source as source_module
 from dispatcher.sources.kubernetes.client import Api
 from dispatcher.sources.kubernetes.mirror import Mirror, Pace
-from dispatcher.sources.kubernetes.objects import NODES, Node
+from dispatcher.sources.kubernetes.objects import ADDRESS_POOLS, Node
 from tests.kubernetes.world import QUICK, VIP, Background, endpoint
 
 
@@ -117,26 +117,31 @@ def test_a_silent_watch_times_out_shows_as_stale_and_lists_again(world):
 
 
 def test_a_watch_from_a_version_that_is_gone_lists_again(world):
-    link, mirrors, faults = world.server.link(), [], []
+    link, mirrors, faults, lists = world.server.link(), [], [], []
 
     class Forgetful(Mirror):
-        """Its first watch starts from before the API server's history does."""
+        """Its first watch starts from before the custom kind's history does."""
+
+        async def _list(self):
+            await super()._list()
+            lists.append(set(self.items))
 
         async def _watch(self):
             if not mirrors:
                 mirrors.append(self)
-                world.node("missed")
+                world.address_pool("missed", "192.0.2.0/28")
                 self._version = "1"
             await super()._watch()
 
     async def follow():
         async with Api.from_kubeconfig(str(link.kubeconfig)) as api:
             note = lambda *_: faults.append(mirror.fault)  # noqa: E731
-            mirror = Forgetful(api, NODES, Node.parse, note, note, pace=QUICK)
+            mirror = Forgetful(api, ADDRESS_POOLS, dict, note, note, pace=QUICK)
             await mirror.run()
 
     world.callback(Background(follow()).stop)
-    wait_for(lambda: mirrors and "missed" in mirrors[0].items and len(faults) > 3)
+    wait_for(lambda: len(lists) == 2)
+    assert lists[1] - lists[0] == {"missed"}
     assert not any(faults)
 
 
