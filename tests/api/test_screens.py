@@ -7,6 +7,7 @@ import pytest
 from dispatcher.lab import wait_for
 from tests.api.rig import LISTEN, TOKENS
 
+UNSIZED = "env", "-u", "COLUMNS", "-u", "LINES"  # readline exports them, and they override tmux
 LOAD_LINE = r'"Load of pod-1">\n.*class="line" d="M[^"]*L'
 
 
@@ -25,12 +26,17 @@ def load(daemon, **readings):
 
 def test_top_follows_load_keys_and_resizes(rig, daemon, tmp_path):
     def tmux(*words):
-        return rig.site.node.run(["tmux", "-u", "-S", tmp_path / "tmux", *words]).stdout
+        return rig.site.node.run([*UNSIZED, "tmux", "-u", "-S", tmp_path / "tmux", *words]).stdout
 
     def see(pattern):
-        wait_for(lambda: re.search(pattern, tmux("capture-pane", "-p")), pattern)
+        try:
+            wait_for(lambda: re.search(pattern, tmux("capture-pane", "-p")), pattern)
+        finally:
+            print(tmux("capture-pane", "-p"))
 
-    server = rig.site.node.spawn(["tmux", "-f", "/dev/null", "-S", tmp_path / "tmux", "-D"])
+    server = rig.site.node.spawn(
+        [*UNSIZED, "tmux", "-f", "/dev/null", "-S", tmp_path / "tmux", "-D"]
+    )
     wait_for((tmp_path / "tmux").exists)
     top = f"{daemon.executable} top --socket {daemon.socket} --interval 0.2; echo left $?; cat"
     tmux("new-session", "-d", "-x", 120, "-y", 24, top)
