@@ -3,9 +3,7 @@
 import asyncio
 import ctypes
 import gc
-import importlib.util
 import os
-import sys
 
 _M_ARENA_MAX = -8  # malloc.h
 _TRIM_SECONDS = 5
@@ -16,9 +14,6 @@ def begin() -> None:
     """Call before the daemon is imported."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or NumPy starts a thread for each core
     _libc.mallopt(_M_ARENA_MAX, 1)  # or each thread keeps a heap of its own
-    # FastAPI would import all of it, only to learn that none of our models is one of its.
-    sys.modules["pydantic.v1"] = None  # type: ignore[assignment]
-    _import_rtnetlink_alone()
 
 
 async def keep_giving_back() -> None:
@@ -32,14 +27,3 @@ def freeze() -> None:
     """Call once all is imported: full collections need not walk it again."""
     gc.collect()
     gc.freeze()
-
-
-def _import_rtnetlink_alone() -> None:
-    """pyroute2's `__init__` imports every protocol that it speaks, and SQLite: 5 MB."""
-    spec = importlib.util.find_spec("pyroute2")
-    assert spec
-    package = sys.modules["pyroute2"] = importlib.util.module_from_spec(spec)
-    from pyroute2.iproute.linux import AsyncIPRoute
-    from pyroute2.netlink.exceptions import NetlinkError
-
-    vars(package).update(AsyncIPRoute=AsyncIPRoute, NetlinkError=NetlinkError)
