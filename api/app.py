@@ -17,7 +17,7 @@ from dispatcher.model.faults import Fault, first_fault
 from dispatcher.model.text import printable
 
 if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+    from dispatcher.admin import Admin
 
 # FastAPI silences this for its own body fields, but our models are built later, on first use.
 warnings.filterwarnings("ignore", "The 'alias' attribute with value .* has no effect")
@@ -30,7 +30,7 @@ class Problem(Model):
     """What was wrong, where, and what was expected."""
 
 
-def admin_app(daemon: "Daemon", metrics: Metrics, recent: Recent) -> FastAPI:
+def admin_app(daemon: "Admin", metrics: Metrics, recent: Recent) -> FastAPI:
     app = _app(daemon, metrics, openapi_url="/openapi.json")
     app.state.recent = recent
     for module in (headroom, history, node, page, services, sessions):
@@ -38,11 +38,11 @@ def admin_app(daemon: "Daemon", metrics: Metrics, recent: Recent) -> FastAPI:
     return app
 
 
-def metrics_app(daemon: "Daemon", metrics: Metrics) -> FastAPI:
+def metrics_app(daemon: "Admin", metrics: Metrics) -> FastAPI:
     return _app(daemon, metrics, openapi_url=None)
 
 
-def _app(daemon: "Daemon", metrics: Metrics, *, openapi_url: str | None) -> FastAPI:
+def _app(daemon: "Admin", metrics: Metrics, *, openapi_url: str | None) -> FastAPI:
     problem: dict[str, Any] = {"model": Problem}
     app = FastAPI(
         title="Headroom",

@@ -15,7 +15,7 @@ from dispatcher.model.status import BackendState, NodeStatus, PeerStatus, Servic
 from dispatcher.placement.demand import pool_headroom
 
 if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+    from dispatcher.admin import Admin
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SPECIAL = re.compile(r'[\\"\n]')
@@ -64,7 +64,7 @@ Sample = tuple[str, tuple[str, ...], float]
 
 
 class Metrics:
-    def __init__(self, daemon: "Daemon", refusals: Refusals) -> None:
+    def __init__(self, daemon: "Admin", refusals: Refusals) -> None:
         self._daemon = daemon
         self._refusals = refusals
         self._scraping: asyncio.Task[bytes] | None = None

@@ -5,24 +5,22 @@ import importlib
 import logging
 import signal
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING
 
 from api.listeners import Listeners
-
-if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+from dispatcher.admin import Admin
+from dispatcher.daemon import Daemon
 
 log = logging.getLogger(__name__)
 
 
-async def run(daemon: "Daemon", listeners: Listeners) -> None:
+async def run(daemon: Daemon, listeners: Listeners) -> None:
     await _until_first_ends(daemon.run(), _serve(daemon, listeners), _signalled())
 
 
-async def _serve(daemon: "Daemon", listeners: Listeners) -> None:
+async def _serve(daemon: Daemon, listeners: Listeners) -> None:
     # FastAPI takes half a second to import. Meanwhile the daemon starts the compiler.
     server = await asyncio.to_thread(importlib.import_module, "api.server")
-    await server.serve(daemon, listeners)
+    await server.serve(Admin(daemon), listeners)
 
 
 async def _signalled() -> None:

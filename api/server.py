@@ -21,7 +21,7 @@ from api.metrics import Metrics
 from api.page.recent import Recent
 
 if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+    from dispatcher.admin import Admin
 
 MAX_CONNECTIONS = 256
 """On each listener, so that callers cannot take the descriptors that health checks need."""
@@ -32,7 +32,7 @@ _GRACE = 2
 _NO_LOGIN = 2**32 - 1
 
 
-async def serve(daemon: "Daemon", listeners: Listeners) -> None:
+async def serve(daemon: "Admin", listeners: Listeners) -> None:
     """Until cancelled."""
     refusals = gate.Refusals()
     metrics, recent = Metrics(daemon, refusals), Recent()

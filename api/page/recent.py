@@ -15,7 +15,7 @@ from api.text import busiest
 from dispatcher.model.status import ServiceStatus
 
 if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+    from dispatcher.admin import Admin
 
 WINDOW = 300.0
 _INTERVAL = 2.0
@@ -42,7 +42,7 @@ class Recent:
     def __init__(self) -> None:
         self._samples: dict[str, deque[_Sample]] = {}
 
-    async def record(self, daemon: "Daemon") -> None:
+    async def record(self, daemon: "Admin") -> None:
         """Until cancelled."""
         while True:
             began = time.thread_time()

@@ -13,15 +13,15 @@ from dispatcher.model.errors import NotFoundError
 from dispatcher.model.status import ServiceStatus
 
 if TYPE_CHECKING:
-    from dispatcher.daemon import Daemon
+    from dispatcher.admin import Admin
 
 log = logging.getLogger("api.changes")
 
 MAX_BODY = 4 << 20
 
 
-def daemon_of(request: Request) -> "Daemon":
-    return cast("Daemon", request.app.state.daemon)
+def daemon_of(request: Request) -> "Admin":
+    return cast("Admin", request.app.state.daemon)
 
 
 def log_change(request: Request, change: str) -> None:
@@ -29,7 +29,7 @@ def log_change(request: Request, change: str) -> None:
     log.info("%s, by %s", change, who, extra={"who": who})
 
 
-async def each_service(daemon: "Daemon") -> AsyncIterator[ServiceStatus]:
+async def each_service(daemon: "Admin") -> AsyncIterator[ServiceStatus]:
     """Every Service in turn, letting the daemon tick in between."""
     for name in sorted(daemon.service_names()):
         try:
