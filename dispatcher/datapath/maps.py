@@ -16,6 +16,7 @@ from dispatcher.datapath.libbpf import Handle, MapInfo, call, library, open_pin
 
 _PERCPU_ARRAY = 6
 _BATCH = 4096
+_ENOTSUPP = 524  # the kernel's own, which leaks from bpf(2)
 
 _layouts = functools.lru_cache(maxsize=4)(Layouts)
 
@@ -81,12 +82,19 @@ class Map(Handle):
                 byref(count),
                 None,
             )
+            if result == -_ENOTSUPP and limit:  # a per-CPU array, before Linux 5.13
+                return np.arange(limit), self._read_singly(some_values)
             if result not in (0, -errno.ENOENT):
                 raise OSError(-result, f"cannot read the map {self.name}")
             keys.append(some_keys[: count.value])
             values.append(some_values[: count.value])
             if result or limit:
                 return np.concatenate(keys), np.concatenate(values)
+
+    def _read_singly(self, values: NDArray[Any]) -> NDArray[Any]:
+        for index in range(len(values)):
+            call("bpf_map_lookup_elem", self.fd, number_key(index), values[index:].ctypes)
+        return values
 
     def share(self) -> Any:
         """Map the array into this process. It stays mapped while the result is referenced."""
