@@ -1,6 +1,13 @@
-import pytest
+import inspect
+
+from tests import loop
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
+def pytest_pyfunc_call(pyfuncitem):
+    """Run `async def` tests."""
+    test = pyfuncitem.obj
+    if not inspect.iscoroutinefunction(test):
+        return None
+    with loop.borrowed():
+        loop.run(test(*(pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters)))
+    return True

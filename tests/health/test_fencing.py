@@ -11,8 +11,6 @@ from dispatcher.model.faults import validate
 from dispatcher.model.health import Fencing
 from tests.health.harness import QUICK, Listener, monitoring, roster, until, up
 
-pytestmark = pytest.mark.anyio
-
 AFTER = 0.3
 SCRIPT = """
 import os, sys, time

@@ -16,8 +16,6 @@ from dispatcher.health.target import Target, targets
 from dispatcher.model.health import CheckType, HealthCheck
 from tests.health.harness import QUICK, Listener, monitoring, no_traffic, roster, until, up, verdict
 
-pytestmark = pytest.mark.anyio
-
 
 @pytest.fixture
 def probed(monkeypatch):

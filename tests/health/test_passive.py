@@ -122,7 +122,6 @@ def test_a_reused_row_inherits_neither_ban_nor_totals():
     assert traffic.always_up(5)
 
 
-@pytest.mark.anyio
 async def test_a_passing_probe_outweighs_silence_but_not_refusals():
     servers = Listener(), Listener()
     async with monitoring(roster([server.port for server in servers])) as monitor:

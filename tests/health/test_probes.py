@@ -4,7 +4,7 @@ import shutil
 import socket
 import ssl
 import subprocess
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import grpc
 import pytest
@@ -14,8 +14,6 @@ from dispatcher.model.errors import InvalidError
 from dispatcher.model.faults import validate
 from dispatcher.model.health import HealthCheck
 from tests.health.harness import QUICK, Listener, bound, monitoring, roster, until, up, verdict
-
-pytestmark = pytest.mark.anyio
 
 PASSED = (True, "passed")
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -54,10 +52,11 @@ async def http_server(reply=OK, *, pki=None, mutual=True, host="127.0.0.1", endl
     requests = []
 
     async def answer(reader, writer):
-        requests.append(await reader.readuntil(b"\r\n\r\n"))
-        writer.write(reply)
-        if endless:
-            await asyncio.gather(reader.read(), return_exceptions=True)
+        with suppress(OSError, EOFError):  # a monitor that stops hangs up mid-probe
+            requests.append(await reader.readuntil(b"\r\n\r\n"))
+            writer.write(reply)
+            if endless:
+                await reader.read()
         writer.close()
 
     async with await asyncio.start_server(answer, host, 0, ssl=context) as server:

@@ -1,6 +1,7 @@
 import pytest
 
 from dispatcher.load import Host
+from tests import loop
 from tests.load.rig import Rig
 
 
@@ -11,6 +12,7 @@ def host():
 
 @pytest.fixture
 def rig(host):
-    rig = Rig(host)
-    yield rig
-    rig.close()
+    with loop.borrowed():
+        rig = Rig(host)
+        yield rig
+        rig.close()

@@ -1,7 +1,6 @@
-"""A LoadMonitor in an event loop of its own, driven as the daemon drives it."""
+"""A LoadMonitor in the tests' event loop, driven as the daemon drives it."""
 
 import asyncio
-import threading
 import time
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ from dispatcher.lab import wait_for
 from dispatcher.load import LoadMonitor
 from dispatcher.model.plan import Delivery, Member, Roster
 from dispatcher.model.service import Backend, Service
+from tests import loop
 
 ROWS = 8
 
@@ -22,15 +22,11 @@ def roster(*loads, name="app", first=0, delivery=Delivery.LOCAL, address="127.0.
 
 
 class Rig:
+    run = staticmethod(loop.run)
+
     def __init__(self, host=None):
         self.monitor = LoadMonitor(host)
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
         self._task = self.call(lambda: asyncio.create_task(self.monitor.run()))
-
-    def run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(30)
 
     def call(self, function, *arguments):
         async def in_the_loop():
@@ -80,9 +76,6 @@ class Rig:
                 await self._task
 
         self.run(stop())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
 
 
 def write(root, files):
