@@ -5,11 +5,10 @@
 
 #define OUR_HOP_LIMIT 64
 #define ANSWERS_A_SECOND 10000 // on each CPU, so that a flood is not reflected whole
-#define LONGEST_QUOTE 256
+#define LONGEST_QUOTE MOST_SUMMED
 
 struct answer_state {
     u32 second, sent;
-    u8 quote[LONGEST_QUOTE];
 };
 
 BPF_PERCPU_ARRAY(answers, struct answer_state, 1);
@@ -21,10 +20,6 @@ INLINE bool may_answer(struct answer_state *state) {
         state->sent = 0;
     }
     return state->sent++ < ANSWERS_A_SECOND;
-}
-
-INLINE u64 sum_of(void *bytes, u32 length) {
-    return (u32)bpf_csum_diff(NULL, 0, bytes, length, 0);
 }
 
 INLINE u64 pseudo_header_sum(const struct tuple *tuple, u8 protocol, u16 length) {
@@ -85,24 +80,12 @@ INLINE bool become_reset(struct __sk_buff *skb, const struct packet *packet) {
            adjust_checksum(skb, checksum_at, sum_of(&ours, sizeof(ours)), 0);
 }
 
-// The sum of the frame from `at` to `end`, at most LONGEST_QUOTE bytes; or -1.
-INLINE s64 sum_of_frame(struct __sk_buff *skb, struct answer_state *state, u32 at, u32 end) {
-    __builtin_memset(state->quote, 0, sizeof(state->quote));
-    u64 last = end - at - 1; // one comparison: clang would merge two past Linux 5.10's grasp
-    opaque(last);
-    if (last >= LONGEST_QUOTE || bpf_skb_load_bytes(skb, at, state->quote, last + 1))
-        return -1;
-    return sum_of(state->quote, LONGEST_QUOTE);
-}
-
 // A packet from a veth or from GRO may still be waiting for its checksum, and a NIC would then
 // write one into our quote. So give it the value that the NIC would write again: half the rest.
-INLINE bool steady_quoted_checksum(struct __sk_buff *skb, struct answer_state *state,
-                                   const struct packet *packet, u32 end) {
+INLINE bool steady_quoted_checksum(struct __sk_buff *skb, const struct packet *packet, u32 end) {
     u32 at = packet->layout.transport + checksum_offset(packet->tuple.protocol);
     u16 checksum = 0;
-    s64 rest =
-        STORE(skb, at, &checksum) ? sum_of_frame(skb, state, packet->layout.transport, end) : -1;
+    s64 rest = STORE(skb, at, &checksum) ? sum_of_frame(skb, packet->layout.transport, end) : -1;
     checksum = ~fold(rest);
     checksum = checksum >> 1 | checksum << 15;
     return rest >= 0 && STORE(skb, at, &checksum);
@@ -117,14 +100,14 @@ INLINE struct icmp icmp_error(const struct work *work) {
                  : (struct icmp){V4_UNREACHABLE, V4_CODE_PORT};
 }
 
-INLINE bool become_error(struct __sk_buff *skb, struct work *work, struct answer_state *state) {
+INLINE bool become_error(struct __sk_buff *skb, struct work *work) {
     const struct packet *packet = &work->packet;
     u32 end = packet->layout.end;
     if (end > ETHERNET_LENGTH + LONGEST_QUOTE)
         end = ETHERNET_LENGTH + LONGEST_QUOTE;
-    if (bpf_skb_change_tail(skb, end, 0) || !steady_quoted_checksum(skb, state, packet, end))
+    if (bpf_skb_change_tail(skb, end, 0) || !steady_quoted_checksum(skb, packet, end))
         return false;
-    s64 sum = sum_of_frame(skb, state, ETHERNET_LENGTH, end);
+    s64 sum = sum_of_frame(skb, ETHERNET_LENGTH, end);
     struct icmp icmp = icmp_error(work);
     bool is_v6 = packet->tuple.is_v6;
     u32 payload = sizeof(icmp) + end - ETHERNET_LENGTH, header = ip_header_length(is_v6);
@@ -179,6 +162,6 @@ int stage_answer(struct __sk_buff *skb) {
     else if (work->answer == ANSWER_REFUSAL && packet->tuple.protocol == TCP)
         is_built = become_reset(skb, packet);
     else
-        is_built = become_error(skb, work, state);
+        is_built = become_error(skb, work);
     return is_built ? send_to_client(skb, work) : VERDICT_DROP;
 }

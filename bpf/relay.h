@@ -1,7 +1,7 @@
 // Stage `relay` in tc: translates a packet whose flow is known, and sends it on.
 
-#include "fragment.h"
 #include "icmp.h"
+#include "split.h"
 #include "transmit.h"
 
 // The longest packet that will be on the wire, once GSO has cut this one up.
@@ -75,7 +75,9 @@ int stage_relay(struct __sk_buff *skb) {
             return drop(DROP_HOP_LIMIT);
         work->mtu = hop->mtu;
         if (!fits(skb, packet, binding, hop))
-            return answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
+            return can_split(packet) && !(found->flow.status & FLOW_ABORTED)
+                       ? go(skb, STAGE_SPLIT)
+                       : answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
     }
     if (found->flow.status & FLOW_ABORTED && !work->is_reply && !packet->is_error &&
         !(packet->tcp_flags & RST)) {

@@ -9,6 +9,7 @@
 #define MARK_INGRESS_DONE MARK(1)
 #define MARK_EGRESS_DONE MARK(2)
 #define MARK_TO_REFUSE MARK(3)
+#define MARK_SECOND_HALF MARK(4)
 
 #define MOST_EXTENSIONS 8
 enum {
@@ -112,6 +113,32 @@ INLINE enum drop parse_transport(struct __sk_buff *skb, struct packet *packet) {
     }
     struct udp copy, *udp = HEADER(skb, at, &copy);
     return udp && length >= sizeof(copy) ? parse_udp(packet, udp) : DROP_TRUNCATED;
+}
+
+INLINE u64 sum_of(void *bytes, u32 length) {
+    return (u32)bpf_csum_diff(NULL, 0, bytes, length, 0);
+}
+
+#define MOST_SUMMED 256
+
+struct summed {
+    u8 bytes[MOST_SUMMED];
+};
+
+BPF_PERCPU_ARRAY(sums, struct summed, 1);
+
+// The sum of the frame from `at` to `end`, at most MOST_SUMMED bytes; or -1.
+INLINE s64 sum_of_frame(struct __sk_buff *skb, u32 at, u32 end) {
+    u32 only = 0;
+    struct summed *copy = sums.lookup(&only);
+    if (!copy)
+        return -1;
+    *copy = (struct summed){};
+    u64 last = end - at - 1; // one comparison: clang would merge two past Linux 5.10's grasp
+    opaque(last);
+    if (last >= MOST_SUMMED || bpf_skb_load_bytes(skb, at, copy->bytes, last + 1))
+        return -1;
+    return sum_of(copy->bytes, MOST_SUMMED);
 }
 
 INLINE bool adjust_ip_checksum(struct __sk_buff *skb, const struct layout *layout, u64 change) {

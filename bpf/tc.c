@@ -67,6 +67,8 @@ int stage_parse(struct __sk_buff *skb) {
     u8 protocol = packet->tuple.protocol;
     enum drop fault = work->fault ?: check_length(skb, packet);
     if (!fault) {
+        if (skb->tc_index == MARK_SECOND_HALF)
+            return go(skb, STAGE_SPLIT);
         if (protocol == icmp_protocol(packet->tuple.is_v6))
             return handle_icmp(skb, work);
         if (protocol != TCP && protocol != UDP && !(packet->tuple.is_v6 && is_extension(protocol)))

@@ -416,6 +416,7 @@ enum stage {
     STAGE_CLAIM,
     STAGE_UPDATE,
     STAGE_RELAY,
+    STAGE_SPLIT,
     STAGE_ANSWER,
     STAGE_SYNC,
     STAGE_DONE,
