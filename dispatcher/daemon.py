@@ -112,7 +112,9 @@ class Daemon:
             ways=datapath.network.peers,
         )
         self.steering = Steering(datapath, self.pool, self._state_dir)
-        self.registry = Registry(datapath, self.steering)
+        self.registry = Registry(
+            datapath, self.steering, knows_every_node=self.source.name == "file"
+        )
         for part in (datapath, self.steering.load, self.steering.health, self.steering.sites):
             tasks.create_task(part.run())
         await self.reconcile()

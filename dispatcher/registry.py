@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dispatcher.datapath import Datapath
 from dispatcher.model.claims import Claims
 from dispatcher.model.errors import HeadroomError, NotFoundError
-from dispatcher.model.plan import Member, Roster
+from dispatcher.model.plan import Delivery, Member, Roster
 from dispatcher.model.service import Service
 from dispatcher.steering import Steering
 
@@ -14,8 +14,10 @@ from dispatcher.steering import Steering
 class Registry:
     """Its coroutines expect one caller at a time."""
 
-    def __init__(self, datapath: Datapath, steering: Steering) -> None:
+    def __init__(self, datapath: Datapath, steering: Steering, *, knows_every_node: bool) -> None:
         self._datapath, self._steering = datapath, steering
+        self._knows_every_node = knows_every_node
+        """Not so in a cluster, where a pod's node may have no dispatcher."""
         self._claims = Claims()
         self.served: dict[str, Service] = {}
         self.refused: dict[str, str] = {}
@@ -61,13 +63,18 @@ class Registry:
             self._keep_former(service.name)
             raise
         self.served[service.name] = service
-        self._review_policy(service.name)
+        self._review(service.name)
 
-    def _review_policy(self, name: str) -> None:
-        place, service = f"the policy of {name}", self.served.get(name)
-        self.doubts.pop(place, None)
-        if service and service.backends and (doubts := "; ".join(_doubts_about(service))):
-            self.doubts[place] = doubts
+    def _review(self, name: str) -> None:
+        service = self.served.get(name)
+        roster = self.roster(name) if service and service.backends else None
+        for part, doubts in {
+            "policy": _doubts_about(roster.service) if roster else (),
+            "backends": _strays(roster) if roster and self._knows_every_node else (),
+        }.items():
+            self.doubts.pop(f"the {part} of {name}", None)
+            if text := "; ".join(doubts):
+                self.doubts[f"the {part} of {name}"] = text
 
     def _keep_former(self, name: str) -> None:
         self._claims.remove(name)
@@ -82,7 +89,7 @@ class Registry:
         self._claims.remove(name)
         self._datapath.remove(name)
         self._steering.forget(name)
-        self._review_policy(name)
+        self._review(name)
 
 
 def _doubts_about(service: Service) -> Iterator[str]:
@@ -94,3 +101,13 @@ def _doubts_about(service: Service) -> Iterator[str]:
     division = service.policy.distribution
     if division and not any(division.by in each for each in labels):
         yield f"no backend has the label {division.by}, so `distribution` has no effect"
+
+
+def _strays(roster: Roster) -> Iterator[str]:
+    for member in roster.members:
+        if (node := member.backend.node) and member.delivery is Delivery.NAT:
+            yield (
+                f"{member.backend.name} has `node: {node}`, which is neither this node nor a peer,"
+                " so it gets full NAT"
+            )
+            return  # there may be thousands

@@ -64,6 +64,22 @@ class Config(NodeSettings):
                 raise NestedError(str(error), "services", index) from None
         return self
 
+    @model_validator(mode="after")
+    def _backends_live_behind_peers(self) -> Self:
+        """With no pool there is nothing to check against: the host name may be another's."""
+        if not (self.pool and self.pool.peers):
+            return self
+        known = {None, self.node, *(peer.name for peer in self.pool.peers)}
+        for index, service in enumerate(self.services):
+            for position, backend in enumerate(service.backends):
+                if backend.node not in known:
+                    message = (
+                        f"pool.peers has no node named {backend.node}; for a host with no"
+                        " dispatcher, leave this key out"
+                    )
+                    raise NestedError(message, "services", index, "backends", position, "node")
+        return self
+
     @property
     def settings(self) -> NodeSettings:
         return NodeSettings(**{name: getattr(self, name) for name in NodeSettings.model_fields})

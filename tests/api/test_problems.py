@@ -18,6 +18,16 @@ def test_a_missing_cgroup_and_a_rule_for_nobody_are_shown(lab):
     wait_for(lambda: not daemon.get("/v1/node")["problems"])
 
 
+def test_a_backend_behind_an_unknown_node_is_shown(lab):
+    site = Site(lab, pods=0, hosts=1, attach="tc")
+    stray = site.service(backends=[site.backend(site.hosts[0], node="nod-1")])
+    daemon = site.start(stray, maxFlows=1024)
+    assert "host-1 has `node: nod-1`" in daemon.get("/v1/node")["problems"]["the backends of echo"]
+
+    daemon.write_config(site.config(site.service(), maxFlows=1024))
+    wait_for(lambda: not daemon.get("/v1/node")["problems"])
+
+
 def test_a_node_that_its_peers_know_by_another_name_does_not_start(lab):
     site = Site(lab, pods=0, attach="tc")
     pool = {"keyFile": "/dev/null", "peers": [{"name": "edge-a", "address": site.node.address}]}

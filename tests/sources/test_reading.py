@@ -169,3 +169,14 @@ def test_any_slip_gives_a_result_or_one_line(read, start, length, typed):
         read(TEXT[:start] + typed + TEXT[start + length :])
     except InvalidError as error:
         assert str(error).startswith("f.yaml:") and str(error).isprintable()
+
+
+def test_a_backend_must_live_behind_a_node_of_the_pool(read):
+    pool = "pool: {keyFile: /key, peers: [{name: edge-b, address: 10.1.0.2}]}\n"
+    for node in ("edge-a", "edge-b"):
+        backend = read(edited("weight: 2", f"node: {node}") + pool).services["web"].backends[0]
+        assert backend.node == node
+    with pytest.raises(
+        InvalidError, match=r"11: .*\[0\].node: pool.peers has no node named Edge-B"
+    ):
+        read(edited("weight: 2", "node: Edge-B") + pool)
