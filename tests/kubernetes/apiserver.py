@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import socket
 import ssl
 import threading
 from pathlib import Path
 
 import httpx
+import pytest
 import yaml
 
 from dispatcher.lab import Host, wait_for
@@ -19,10 +21,17 @@ CHART = ROOT / "daemonset/chart"
 PORT = 6443
 
 
+def require_programs():
+    if not (BIN.parent / "installed").exists():
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("Kubernetes is not installed: put micromamba on the path, and run scripts/test")
+
+
 class ApiServer:
     """It starts at once; `wait()` returns when it is ready. `host` needs an `address`."""
 
     def __init__(self, lab, name="control-plane", *, host=None, nodes=()):
+        require_programs()
         self.lab = lab
         self.host = host or Host(lab, name)
         if host is None:
