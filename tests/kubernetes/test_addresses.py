@@ -122,8 +122,10 @@ def test_an_address_outlives_its_pool_until_there_is_another(world):
     world.control()
     path = world.service("web")
     address = world.assigned(path)
+    # It gets no address from the old pool, whichever of the two the controller hears of first.
+    probe = world.service("probe", loadBalancerIP="198.51.100.99")
     world.delete(pool)
-    world.verdict(world.service("probe"), "NoAddress")
+    world.verdict(probe, "NoAddress")
     assert world.addresses(path) == address
     world.address_pool("new", "198.51.100.0/24")
     wait_for(lambda: world.addresses(path)[0].startswith("198.51.100."))

@@ -19,7 +19,9 @@ def tmp_path(tmp_path_factory):
 def demo(tmp_path, *options, **streams):
     """Its lab's files go in `tmp_path`. They are the last thing that the janitor removes."""
     env = {**os.environ, "TMPDIR": str(tmp_path), "TERM": "xterm-256color"}
-    return subprocess.Popen([installed_headroom(), "demo", *options], env=env, **streams)
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", installed_headroom(), "demo", *options]
+    return subprocess.Popen(command, env=env, **streams)
 
 
 def test_without_a_terminal_it_logs_and_sums_up(tmp_path):
