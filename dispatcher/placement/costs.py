@@ -22,6 +22,8 @@ _MEMORY = 300
 _SATURATED = 0.98
 _OUTLIER = 4
 """A change of more than this many sessions' cost is likely a neighbour's."""
+_FAIR_TRIAL = 30
+"""After this many sessions, a backend that seems small has half the benefit of the doubt."""
 _MEAN_OVER = 600.0
 _SLACK = np.float32(0.1)
 
@@ -38,6 +40,9 @@ class Costs(Columns):
     """The best estimate."""
     known = column(False, GAUGES, dtype=bool)
     """Whether that is more than a guess."""
+    hope = column(1, GAUGES)
+    """The part of `cost` that may prove real. A backend whose first sessions were heavy seems
+    small, and with no more sessions it would never show otherwise."""
     bound = column(1, GAUGES)
     """What a session is unlikely to exceed on average, given how little has been measured."""
     batch = column(2, GAUGES)
@@ -138,6 +143,9 @@ class Costs(Columns):
         np.copyto(most, 1, where=stated & ~learned)
         self.cost = sharing.siblings.mean(np.maximum(np.minimum(cost, np.minimum(most, 1)), 0))
         self.known = learned | stated
+        tried = np.maximum(self.evidence, (self.all_changes / 2).astype(np.float32))
+        usual = np.clip((sharing.siblings.mean(prior) + 1e-4) / (self.cost + 1e-4), 0.1, 1)
+        self.hope = usual ** (_FAIR_TRIAL / (_FAIR_TRIAL + tried))
 
         if fleet.waits.any():
             # An untried backend may be a quarter the size of the others, or fit only two sessions.

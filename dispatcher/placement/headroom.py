@@ -29,6 +29,8 @@ class Pressure:
     """0 when idle and 1 at the limit, counting debits."""
     cost: Floats
     """What a session adds to that."""
+    hope: Floats
+    """See `Costs.hope`."""
     seen: Flags
     binding: Flags
     """By cell: which resource it is."""
@@ -116,6 +118,7 @@ def measure(
         own=Pressure(
             fill=own_fill,
             cost=own_cost,
+            hope=np.minimum.reduce(costs.hope, where=binding, initial=1),
             seen=np.logical_or.reduce(is_own),
             binding=binding,
             sharers=np.maximum(own_sharers, 1),

@@ -9,9 +9,9 @@ from dispatcher.placement.fleet import Fleet
 from dispatcher.placement.headroom import Headroom
 
 SLOW_START = 30.0
-_OVERLOAD = 1.12
-"""The fill at which sessions suffer: about 100%, under the default limits."""
-_SIZE_POWER = 0.7
+_OVERLOAD = 1.08
+"""The fill at which sessions suffer: near 100%, under the default limits."""
+_SIZE_POWER = 0.9
 """The same slack is safer on a larger backend: by the square root of its size against the swings
 of many sessions, and in proportion against one heavy one."""
 _TYPICAL_COST = 0.07
@@ -51,7 +51,7 @@ def rank(
     # A weight that only restates a backend's measured size must not count twice.
     unexplained = own.weight * (cost + 1e-3) / (peer_cost + 1e-3)
     favour = np.clip(unexplained, np.minimum(own.weight, 1), np.maximum(own.weight, 1))
-    worth, peer_worth = _worth(cost), _worth(peer_cost)
+    worth, peer_worth = _worth(cost * own.hope), _worth(peer_cost)
     strain = (np.where(own.seen, fill / favour, fill) - _OVERLOAD) * worth
     # A busy node sets all its backends back alike, so that their own load still tells them apart.
     node_excess = node_fill - fleet.mean(fill, usable & headroom.node_seen)

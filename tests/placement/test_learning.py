@@ -46,6 +46,14 @@ def test_wait_fills_an_unknown_backend_to_its_limit_and_no_further(base, cost, f
     assert bench.sessions[0] == fit
 
 
+def test_a_backend_whose_first_sessions_were_heavy_is_tried_again_before_its_peers_are_half_full():
+    bench = Bench(roster(4), lag=1).set(Gauge.GPU, 0, cost=[0.2, 0.05, 0.05, 0.05]).teach(3)
+    bench.set(Gauge.GPU, 0, cost=0.05)
+    while not bench.sessions[0]:
+        bench.run(2).open()
+    assert bench.usage()[1:, Gauge.GPU].max() < 0.5
+
+
 def test_costs_outlive_a_reboot_by_name(learned):
     bench = Bench(roster(2, rows=[1, 0]), learned=learned).set(Gauge.GPU, 0.1).run()
     assert gpu_costs(bench) == pytest.approx([0.04, 0.16], rel=0.3)
