@@ -2,16 +2,23 @@
 
 import itertools
 import json
+import os
+import re
 import socket
+import struct
 import threading
 from contextlib import suppress
 
+from dispatcher.datapath.libbpf import Program, call
 from dispatcher.lab import VIP, VIP6, Echo, Site, wait_for
 
 VIPS = {4: VIP, 6: VIP6}
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 UNCHECKED = {"healthCheck": {"type": "None"}}
 PATIENCE = 20
+TC, XDP = 3, 6  # BPF_PROG_TYPE_*
+XDP_PASS = 2
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def address_of(host, version):
@@ -33,6 +40,14 @@ def wire_of(host, name="eth0"):
     return wire
 
 
+def other_program(lab, kind, verdict):
+    """The pin of a program that only returns `verdict`."""
+    code = struct.pack("<BBhiBBhi", 0xB7, 0, 0, verdict, 0x95, 0, 0, 0)
+    path = lab.bpffs / f"other{next(lab.numbers)}"
+    Program(call("bpf_prog_load", kind, b"other", b"GPL", code, 2, None)).pin(path)
+    return path
+
+
 def answer_to(session):
     """Who answers, if anyone does soon. Earlier datagrams' answers are thrown away."""
     session.socket.setblocking(False)
@@ -50,6 +65,13 @@ class Rig(Site):
         super().__init__(lab, pods=pods, hosts=hosts, attach=attach, routed=routed, **options)
         self._ports = itertools.count(7000, 10)
         self.served = []
+        self.take_xdp_frames(self.lan)
+
+    def take_xdp_frames(self, lan):
+        """Before Linux 5.13, a veth takes them only if it has an XDP program of its own."""
+        if self.attach == "xdp" and KERNEL < (5, 13):
+            program = other_program(self.lab, XDP, XDP_PASS)
+            lan.switch.ip(f"link set {lan.ports[self.node]} xdpdrv pinned {program}")
 
     def run(self, **settings):
         self.daemon = self.start(**settings)

@@ -18,6 +18,7 @@ def shared_rig(rig_lab):
     rig = Rig(rig_lab, rig_lab.attach, pods=0, mtu=1500 if rig_lab.attach == "xdp" else 9000)
     lan = Lan(rig_lab, "narrow", "203.0.113.0/24", "fd00:113::/64", mtu=NARROW)
     gateway, _ = lan.plug(rig.node, 1, interface="eth1", xdp=rig.attach == "xdp")
+    rig.take_xdp_frames(lan)
     rig.narrow = lan.add_host("narrow-host", 2)
     rig.narrow.ip(f"route add default via {gateway}")
     return rig.run(maxFlows=1024, interfaces=["eth0", "eth1"])

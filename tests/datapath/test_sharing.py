@@ -1,24 +1,13 @@
 """Sharing an interface with other programs, and leaving it as it was found."""
 
 import shutil
-import struct
 
 import pytest
 
-from dispatcher.datapath.libbpf import Program, call
 from dispatcher.lab import Session, wait_for
-from tests.datapath.rig import Rig, assert_unbroken, link_of
+from tests.datapath.rig import TC, XDP, XDP_PASS, Rig, assert_unbroken, link_of, other_program
 
-TC, XDP = 3, 6  # BPF_PROG_TYPE_*
-TC_OK, TC_SHOT, XDP_PASS = 0, 2, 2
-
-
-def other_program(lab, kind, verdict):
-    """The pin of a program that only returns `verdict`."""
-    code = struct.pack("<BBhiBBhi", 0xB7, 0, 0, verdict, 0x95, 0, 0, 0)
-    path = lab.bpffs / f"other{next(lab.numbers)}"
-    Program(call("bpf_prog_load", kind, b"other", b"GPL", code, 2, None)).pin(path)
-    return path
+TC_OK, TC_SHOT = 0, 2
 
 
 def attachment(rig):

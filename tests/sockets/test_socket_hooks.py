@@ -156,9 +156,8 @@ def test_a_process_outside_the_cgroup_is_untouched(hooked):
 
 def test_the_hooks_outlive_the_daemon_and_go_with_detach(hooked):
     def attached():
-        return hooked.site.node.run(f"bpftool cgroup show {hooked.cgroup}").stdout.count(
-            "headroom_"
-        )
+        links = json.loads(hooked.site.node.run("bpftool --json link show").stdout)
+        return sum(each.get("cgroup_id") == hooked.cgroup.stat().st_ino for each in links)
 
     hooked.daemon.kill()
     assert hooked.run(hooked.site.node, attempt(f"connect({VIP!r}, port=84)")) == "served"
