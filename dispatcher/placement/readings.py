@@ -8,6 +8,8 @@ from dispatcher.placement.columns import GAUGES, IS_MEMORY, Columns, Floats, Int
 from dispatcher.placement.history import History
 
 _HIGHEST = 16.0
+_DEEPEST_DIP = 9
+"""In jitters, which is six standard deviations. A reading that falls further has really fallen."""
 _IS_WORK = (~IS_MEMORY[:, 0]).astype(np.float32)
 
 
@@ -41,7 +43,7 @@ class Readings(Columns):
         self.jitter += np.sign(moved - self.jitter) * pace * (moved > 0) * np.float32(0.5)
         self.jitter = abs(self.jitter)
         sunk = self.peak - self.jitter * np.float32(elapsed / 2)
-        self.peak = np.minimum(np.maximum(sunk, usage), usage + 5 * self.jitter)
+        self.peak = np.minimum(np.maximum(sunk, usage), usage + _DEEPEST_DIP * self.jitter)
         self.usage = usage
 
     def rise(self) -> Floats:
