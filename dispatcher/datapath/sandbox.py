@@ -94,12 +94,21 @@ class Sandbox:
 
         SYN then ACK opens a session, and RST ends it. Each backend needs an address of its own.
         """
-        ip = struct.pack("!BBHIBBHI4s", 0x45, 0, 40, 0, 64, 6, 0, client, vip.packed)
-        tcp = struct.pack("!HHIIBBHI", client_port, port, 0, 0, 0x50, flags, 0, 0)
-        verdict, frame = self.xdp.run(bytes(12) + b"\x08\x00" + ip + tcp)
-        if verdict != _XDP_TX:
+        frame = self._run(client, client_port, int(vip), port, flags)
+        if frame is None:
             return None
-        return self._rows[ip_address(frame[30:34])]
+        source, backend, source_port, backend_port = struct.unpack_from("!IIHH", frame, 26)
+        if flags == SYN:  # or the flow would expire, as one that no backend has accepted
+            self._run(backend, backend_port, source, source_port, SYN | ACK)
+        return self._rows[ip_address(backend)]
+
+    def _run(
+        self, source: int, source_port: int, destination: int, port: int, flags: int
+    ) -> bytes | None:
+        ip = struct.pack("!BBHIBBHII", 0x45, 0, 40, 0, 64, 6, 0, source, destination)
+        tcp = struct.pack("!HHIIBBHI", source_port, port, 0, 0, 0x50, flags, 0, 0)
+        verdict, frame = self.xdp.run(bytes(12) + b"\x08\x00" + ip + tcp)
+        return frame if verdict == _XDP_TX else None
 
     def sweep(self) -> None:
         """One whole pass."""

@@ -1,13 +1,17 @@
 """`headroom simulate`, which runs the real C."""
 
+import asyncio
 import subprocess
 import sys
+from ipaddress import ip_address
 
 import pytest
 
+from dispatcher.datapath.sandbox import ACK, SYN, Sandbox
 from dispatcher.simulation.compare import HEADROOM, compare
 from dispatcher.simulation.scenario import BUILT_IN, ScenarioFile
 from dispatcher.sources.document import Document
+from tests.placement.bench import Bench, roster
 
 SMALL = """
 scenarios:
@@ -69,3 +73,14 @@ def test_a_mistake_gets_one_line(tmp_path, text, options, message):
     assert result.returncode == 1
     assert message in result.stderr
     assert len(result.stderr.splitlines()) == 1
+
+
+def test_a_simulated_session_is_answered_and_so_outlasts_its_silence():
+    sandbox, vip = asyncio.run(Sandbox.create()), ip_address("192.0.2.1")
+    bench = Bench(sandbox.put(roster(1).service))
+    sandbox.catalog.publish(bench.run().plan)
+    for flags in (SYN, ACK):
+        row = sandbox.send(int(ip_address("100.64.0.1")), 40000, vip, 80, flags)
+    sandbox.now = 60
+    sandbox.sweep()
+    assert sandbox.catalog.rows.counts().sessions[row] == 1
