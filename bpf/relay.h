@@ -75,7 +75,7 @@ int stage_relay(struct __sk_buff *skb) {
             return drop(DROP_HOP_LIMIT);
         work->mtu = hop->mtu;
         if (!fits(skb, packet, binding, hop))
-            return can_split(packet) && !(found->flow.status & FLOW_ABORTED)
+            return can_split(packet, hop->mtu) && !(found->flow.status & FLOW_ABORTED)
                        ? go(skb, STAGE_SPLIT)
                        : answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
     }

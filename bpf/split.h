@@ -1,21 +1,23 @@
 // Stage `split`: fragments an IPv4 packet that is too big for its next hop, as a router would.
-// The packet keeps the first half of its payload, and a copy goes round again for the second.
-// A half that is still too big is split in turn.
+//
+// A copy goes round again for each later fragment, and has its front removed. They are cut from
+// the end, since older kernels cannot shorten a packet that has lost its transport header.
 
 #include "fragment.h"
 
-#define MOST_REMOVED 4088 // bpf_skb_adjust_room takes 4,095 bytes at most
+#define LEAST_MTU 296 // that of the narrowest links, in RFC 1191
+#define MOST_CUTS (LARGEST_FRAME / (LEAST_MTU - 24))
+#define MOST_REMOVED 4088 // by one bpf_skb_adjust_room; an odd count would upset a NIC's sum
 
-INLINE u32 first_half_length(const struct layout *layout) {
-    u32 half = (layout->end - layout->transport) / 16 * 8;
-    return half < MOST_REMOVED ? half : MOST_REMOVED;
-}
-
-INLINE bool can_split(const struct packet *packet) {
+INLINE bool can_split(const struct packet *packet, u32 mtu) {
     const struct layout *layout = &packet->layout;
     bool has_options = layout->transport - layout->network != sizeof(struct ipv4);
     return layout->may_fragment && !has_options && !packet->is_error && !packet->is_aggregated &&
-           layout->end <= LARGEST_FRAME && first_half_length(layout) >= sizeof(struct tcp);
+           layout->end <= LARGEST_FRAME && mtu >= LEAST_MTU;
+}
+
+INLINE bool is_later_part(const struct __sk_buff *skb) {
+    return (skb->tc_index & ~MARK_DETAIL) == MARK_TO_SKIP(0);
 }
 
 // A packet from a veth or a virtual NIC may have its checksum left for the next NIC to finish.
@@ -73,29 +75,45 @@ INLINE bool store_piece(struct __sk_buff *skb, const struct layout *layout, u32 
     return STORE(skb, layout->network, &ip);
 }
 
-INLINE int keep_first_half(struct __sk_buff *skb, struct work *work) {
+INLINE bool cut_last_part(struct __sk_buff *skb, struct layout *layout, u32 part_length) {
+    u32 kept = (layout->end - layout->transport - 1) / part_length * part_length;
+    skb->tc_index = MARK_TO_SKIP(kept);
+    bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
+    skb->tc_index = 0;
+    layout->end = layout->transport + kept;
+    return !bpf_skb_change_tail(skb, layout->end, 0) && store_piece(skb, layout, 0, MORE_FRAGMENTS);
+}
+
+INLINE int keep_first_part(struct __sk_buff *skb, struct work *work) {
     struct layout *layout = &work->packet.layout;
     if (!finish_checksum(skb, &work->packet))
         return answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
-    skb->tc_index = MARK_SECOND_HALF;
-    bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
-    layout->end = layout->transport + first_half_length(layout);
+#pragma nounroll
+    for (int cut = 0; cut < MOST_CUTS; cut++) {
+        u32 mtu = READ_ONCE(work->mtu);
+        if (layout->end - layout->network <= mtu)
+            break;
+        if (!cut_last_part(skb, layout, (mtu - sizeof(struct ipv4)) & ~7))
+            return drop(DROP_INTERNAL);
+    }
     if (layout->piece == WHOLE)
         layout->piece = FIRST_FRAGMENT;
-    if (bpf_skb_change_tail(skb, layout->end, 0) || !store_piece(skb, layout, 0, MORE_FRAGMENTS))
-        return drop(DROP_INTERNAL);
-    skb->tc_index = 0;
     return go(skb, STAGE_RELAY);
 }
 
-INLINE int keep_second_half(struct __sk_buff *skb, struct work *work) {
+INLINE int keep_later_part(struct __sk_buff *skb, struct work *work) {
     struct layout *layout = &work->packet.layout;
+    u32 skipped = skb->tc_index & MARK_DETAIL, left = skipped;
     skb->tc_index = 0;
-    u32 skipped = first_half_length(layout);
+#pragma unroll
+    for (int i = 0; i <= LARGEST_FRAME / MOST_REMOVED; i++) {
+        int removed = left < MOST_REMOVED ? left : MOST_REMOVED;
+        if (removed && !bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_NET, 0))
+            left -= removed;
+    }
     layout->end -= skipped;
     layout->piece = LATER_FRAGMENT;
-    if (bpf_skb_adjust_room(skb, -(int)skipped, BPF_ADJ_ROOM_NET, 0) ||
-        !store_piece(skb, layout, skipped, 0))
+    if (left || !store_piece(skb, layout, skipped, 0))
         return drop(DROP_INTERNAL);
     return go(skb, STAGE_PARSE);
 }
@@ -104,6 +122,5 @@ int stage_split(struct __sk_buff *skb) {
     struct work *work = work_of(skb);
     if (!work)
         return VERDICT_DROP;
-    return skb->tc_index == MARK_SECOND_HALF ? keep_second_half(skb, work)
-                                             : keep_first_half(skb, work);
+    return is_later_part(skb) ? keep_later_part(skb, work) : keep_first_part(skb, work);
 }

@@ -67,7 +67,7 @@ int stage_parse(struct __sk_buff *skb) {
     u8 protocol = packet->tuple.protocol;
     enum drop fault = work->fault ?: check_length(skb, packet);
     if (!fault) {
-        if (skb->tc_index == MARK_SECOND_HALF)
+        if (is_later_part(skb))
             return go(skb, STAGE_SPLIT);
         if (protocol == icmp_protocol(packet->tuple.is_v6))
             return handle_icmp(skb, work);
