@@ -44,8 +44,10 @@ def test_nothing_is_written_to_anothers_service_and_its_address_is_left_alone(wo
     world.control()
     assert world.assigned(world.service("web")) == ["192.0.2.12"]
     assert [world.get(each) for each in others] == before
+    # The API server now and then posts events of its own about a new Service.
     events = world.get(f"/api/v1/namespaces/{world.namespace}/events")["items"]
-    assert {each["involvedObject"]["name"] for each in events} <= {"web"}
+    ours = [each for each in events if each["source"].get("component") == "headroom"]
+    assert {each["involvedObject"]["name"] for each in ours} <= {"web"}
 
 
 def test_no_address_is_given_twice_or_changes_on_a_restart(world):
