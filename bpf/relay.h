@@ -2,7 +2,6 @@
 
 #include "icmp.h"
 #include "split.h"
-#include "transmit.h"
 
 // The longest packet that will be on the wire, once GSO has cut this one up.
 INLINE u32 wire_length(const struct __sk_buff *skb, const struct packet *packet) {
@@ -66,6 +65,7 @@ int stage_relay(struct __sk_buff *skb) {
     barrier();
 
     struct hop *hop = NULL;
+    bool is_too_big = false;
     if (leaves_this_node(binding)) {
         hop =
             work->is_reply ? hop_to_client(skb, &work->translated, binding->is_v6) : &binding->hop;
@@ -74,10 +74,9 @@ int stage_relay(struct __sk_buff *skb) {
         if (packet->layout.hop_limit <= 1)
             return drop(DROP_HOP_LIMIT);
         work->mtu = hop->mtu;
-        if (!fits(skb, packet, binding, hop))
-            return can_split(packet, hop->mtu) && !(found->flow.status & FLOW_ABORTED)
-                       ? go(skb, STAGE_SPLIT)
-                       : answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
+        is_too_big = !fits(skb, packet, binding, hop);
+        if (is_too_big && !(can_split(packet, hop->mtu) && finish_checksum(skb, packet)))
+            return answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
     }
     if (found->flow.status & FLOW_ABORTED && !work->is_reply && !packet->is_error &&
         !(packet->tcp_flags & RST)) {
@@ -85,11 +84,19 @@ int stage_relay(struct __sk_buff *skb) {
             !reset_both_ends(skb, packet))
             return VERDICT_DROP;
     }
+    if (is_too_big && packet->layout.piece == WHOLE) {
+        packet->layout.piece = FIRST_FRAGMENT;
+        work->new_fragment_id = chance();
+    }
     if (!translate(skb, work, binding))
         return drop(DROP_INTERNAL);
     count_traffic(binding->row, work->is_reply, skb->gso_segs ?: 1, skb->len);
+    if (hop && is_too_big) {
+        work->hop = *hop;
+        return go(skb, STAGE_SPLIT);
+    }
     if (hop)
-        return hop->state == HOP_TUNNEL ? tunnel(skb, binding) : transmit(skb, hop);
+        return send_on(skb, hop, binding);
     skb->tc_index = packet->is_egress ? MARK_EGRESS_DONE : MARK_INGRESS_DONE;
     return VERDICT_PASS;
 }

@@ -6,12 +6,11 @@
 // tc_index marks packets that have been dealt with, so that stacked interfaces (a VLAN on its
 // parent) do not handle them twice. It survives a veth, so the seed tells nodes apart, and the
 // kind has bits of its own: one node's mark never reads as another kind on the next.
-#define MARK_DETAIL 0x7ff8
-#define MARK(kind, detail) (0x8000 | ((detail)&MARK_DETAIL) | (kind))
-#define MARK_INGRESS_DONE MARK(1, SEED_2 >> 8)
-#define MARK_EGRESS_DONE MARK(2, SEED_2 >> 8)
-#define MARK_TO_REFUSE MARK(3, SEED_2 >> 8)
-#define MARK_TO_SKIP(bytes) MARK(4, bytes)
+#define MARK(kind) (0x8000 | (SEED_2 >> 8 & 0x7ff8) | (kind))
+#define MARK_INGRESS_DONE MARK(1)
+#define MARK_EGRESS_DONE MARK(2)
+#define MARK_TO_REFUSE MARK(3)
+#define MARK_TO_CUT MARK(4)
 
 #define MOST_EXTENSIONS 8
 enum {

@@ -1,12 +1,13 @@
 // Stage `split`: fragments an IPv4 packet that is too big for its next hop, as a router would.
 //
-// A copy goes round again for each later fragment, and has its front removed. They are cut from
-// the end, since older kernels cannot shorten a packet that has lost its transport header.
+// For each fragment a copy goes to our own egress hook, which cuts it down and sends it on. That
+// runs at once, with the same `work`, so a packet's fragments leave together and in order.
 
 #include "fragment.h"
+#include "transmit.h"
 
 #define LEAST_MTU 296 // that of the narrowest links, in RFC 1191
-#define MOST_CUTS (LARGEST_FRAME / (LEAST_MTU - 24))
+#define MOST_COPIES (LARGEST_FRAME / (LEAST_MTU - 24))
 #define MOST_REMOVED 4088 // by one bpf_skb_adjust_room; an odd count would upset a NIC's sum
 
 INLINE bool can_split(const struct packet *packet, u32 mtu) {
@@ -14,10 +15,6 @@ INLINE bool can_split(const struct packet *packet, u32 mtu) {
     bool has_options = layout->transport - layout->network != sizeof(struct ipv4);
     return layout->may_fragment && !has_options && !packet->is_error && !packet->is_aggregated &&
            layout->end <= LARGEST_FRAME && mtu >= LEAST_MTU;
-}
-
-INLINE bool is_later_part(const struct __sk_buff *skb) {
-    return (skb->tc_index & ~MARK_DETAIL) == MARK_TO_SKIP(0);
 }
 
 // A packet from a veth or a virtual NIC may have its checksum left for the next NIC to finish.
@@ -60,67 +57,59 @@ INLINE bool finish_checksum(struct __sk_buff *skb, const struct packet *packet) 
     return STORE(skb, checksum_at, &checksum);
 }
 
-// Gives the header a new length, moves its offset on by `skipped` bytes, and adds `flags`.
-INLINE bool store_piece(struct __sk_buff *skb, const struct layout *layout, u32 skipped,
-                        u16 flags) {
+// Keeps `length` bytes of the payload, from `at` on. The end goes first: older kernels cannot
+// shorten a packet that has lost its transport header.
+INLINE bool cut(struct __sk_buff *skb, const struct layout *layout, u32 at, u32 length) {
+    if (bpf_skb_change_tail(skb, layout->transport + at + length, 0))
+        return false;
+#pragma unroll
+    for (int i = 0; i <= LARGEST_FRAME / MOST_REMOVED; i++) {
+        int removed = at < MOST_REMOVED ? at : MOST_REMOVED;
+        if (removed && bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_NET, 0))
+            return false;
+        at -= removed;
+    }
+    return true;
+}
+
+// The packet may have been a fragment already, so its own offset and flag carry over.
+INLINE bool label_part(struct __sk_buff *skb, const struct layout *layout, u32 at, u32 length) {
     struct ipv4 ip;
     if (!LOAD(skb, layout->network, &ip))
         return false;
-    u16 length = big16(layout->end - layout->network);
-    u16 fragment = big16(big16(ip.fragment) + skipped / 8) | flags;
-    ip.checksum = checksum_after(ip.checksum, word_change(ip.length, length) +
-                                                  word_change(ip.fragment, fragment));
-    ip.length = length;
+    bool is_last = layout->transport + at + length == layout->end;
+    u16 total = big16(sizeof(ip) + length);
+    u16 fragment = big16(big16(ip.fragment) + at / 8) | (is_last ? 0 : MORE_FRAGMENTS);
+    u64 change = word_change(ip.length, total) + word_change(ip.fragment, fragment);
+    ip.checksum = checksum_after(ip.checksum, change);
+    ip.length = total;
     ip.fragment = fragment;
     return STORE(skb, layout->network, &ip);
 }
 
-INLINE bool cut_last_part(struct __sk_buff *skb, struct layout *layout, u32 part_length) {
-    u32 kept = (layout->end - layout->transport - 1) / part_length * part_length;
-    skb->tc_index = MARK_TO_SKIP(kept);
-    bpf_clone_redirect(skb, skb->ifindex, BPF_F_INGRESS);
-    skb->tc_index = 0;
-    layout->end = layout->transport + kept;
-    return !bpf_skb_change_tail(skb, layout->end, 0) && store_piece(skb, layout, 0, MORE_FRAGMENTS);
+INLINE u32 payload_left(const struct work *work) {
+    return work->packet.layout.end - work->packet.layout.transport - READ_ONCE(work->part_at);
 }
 
-INLINE int keep_first_part(struct __sk_buff *skb, struct work *work) {
-    struct layout *layout = &work->packet.layout;
-    if (!finish_checksum(skb, &work->packet))
-        return answer(skb, work, ANSWER_TOO_BIG, DROP_TOO_BIG);
-#pragma nounroll
-    for (int cut = 0; cut < MOST_CUTS; cut++) {
-        u32 mtu = READ_ONCE(work->mtu);
-        if (layout->end - layout->network <= mtu)
-            break;
-        if (!cut_last_part(skb, layout, (mtu - sizeof(struct ipv4)) & ~7))
-            return drop(DROP_INTERNAL);
-    }
-    if (layout->piece == WHOLE)
-        layout->piece = FIRST_FRAGMENT;
-    return go(skb, STAGE_RELAY);
-}
-
-INLINE int keep_later_part(struct __sk_buff *skb, struct work *work) {
-    struct layout *layout = &work->packet.layout;
-    u32 skipped = skb->tc_index & MARK_DETAIL, left = skipped;
-    skb->tc_index = 0;
-#pragma unroll
-    for (int i = 0; i <= LARGEST_FRAME / MOST_REMOVED; i++) {
-        int removed = left < MOST_REMOVED ? left : MOST_REMOVED;
-        if (removed && !bpf_skb_adjust_room(skb, -removed, BPF_ADJ_ROOM_NET, 0))
-            left -= removed;
-    }
-    layout->end -= skipped;
-    layout->piece = LATER_FRAGMENT;
-    if (left || !store_piece(skb, layout, skipped, 0))
-        return drop(DROP_INTERNAL);
-    return go(skb, STAGE_PARSE);
-}
-
+// The packet has been translated. It serves as its own last fragment.
 int stage_split(struct __sk_buff *skb) {
     struct work *work = work_of(skb);
-    if (!work)
+    struct binding *binding = work ? binding_at(work->found.flow.binding) : NULL;
+    if (!binding)
         return VERDICT_DROP;
-    return is_later_part(skb) ? keep_later_part(skb, work) : keep_first_part(skb, work);
+    u32 most = (work->mtu - sizeof(struct ipv4)) & ~7;
+    if (skb->tc_index != MARK_TO_CUT) {
+        skb->tc_index = MARK_TO_CUT;
+        work->part_at = 0;
+#pragma nounroll
+        for (int i = 0; i < MOST_COPIES && payload_left(work) > most; i++) {
+            bpf_clone_redirect(skb, skb->ifindex, 0);
+            READ_ONCE(work->part_at) += most;
+        }
+    }
+    const struct layout *layout = &work->packet.layout;
+    u32 at = work->part_at, length = payload_left(work) < most ? payload_left(work) : most;
+    if (!cut(skb, layout, at, length) || !label_part(skb, layout, at, length))
+        return drop(DROP_INTERNAL);
+    return send_on(skb, &work->hop, binding);
 }

@@ -67,8 +67,6 @@ int stage_parse(struct __sk_buff *skb) {
     u8 protocol = packet->tuple.protocol;
     enum drop fault = work->fault ?: check_length(skb, packet);
     if (!fault) {
-        if (is_later_part(skb))
-            return go(skb, STAGE_SPLIT);
         if (protocol == icmp_protocol(packet->tuple.is_v6))
             return handle_icmp(skb, work);
         if (protocol != TCP && protocol != UDP && !(packet->tuple.is_v6 && is_extension(protocol)))
@@ -120,5 +118,7 @@ int headroom_out(struct __sk_buff *skb) {
         skb->mark = 0;
         return bpf_redirect(skb->ifindex, BPF_F_INGRESS);
     }
+    if (skb->tc_index == MARK_TO_CUT)
+        return go(skb, STAGE_SPLIT);
     return skb->tc_index == MARK_EGRESS_DONE ? VERDICT_PASS : inspect(skb, true);
 }

@@ -36,6 +36,10 @@ INLINE int tunnel(struct __sk_buff *skb, struct binding *binding) {
     return transmit(skb, &binding->hop);
 }
 
+INLINE int send_on(struct __sk_buff *skb, struct hop *hop, struct binding *binding) {
+    return hop->state == HOP_TUNNEL ? tunnel(skb, binding) : transmit(skb, hop);
+}
+
 // To the neighbour that the frame came from, with its tag.
 INLINE int send_back(struct __sk_buff *skb) {
     u16 macs[6];

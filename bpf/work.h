@@ -27,6 +27,8 @@ struct work {
     u32 peer_binding; // of the peer that an errand speaks for
     u32 new_fragment_id;
     u32 mtu;
+    struct hop hop; // for `split`
+    u32 part_at;    // in the payload
 
     struct frontend frontend;
     struct candidate best, next;

@@ -2,6 +2,7 @@
 
 import random
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -44,3 +45,26 @@ def test_datagrams_too_big_for_the_next_link_arrive_whole(rig, direction):
         sender.send(data := chance.randbytes(size))
         assert receiver.recv(1 << 16) == data
     assert not rig.status()["drops"]["too_big"]
+
+
+def test_a_burst_of_segments_is_fragmented_without_loss(rig):
+    """Linux gives up on a packet whose fragments have 64 others between them."""
+    if rig.attach == "tc":  # or the segments would come merged, and be answered with ICMP
+        rig.client.run("ethtool -K eth0 tx off")
+    rig.narrow.ip("route replace 203.0.113.0/24 dev eth0 advmss 1460")
+    client, server = rig.serve([rig.narrow], echo=False).pair(rig.narrow, 4)
+    client.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT)
+    before, data = reassemblies(rig.narrow), random.Random(1).randbytes(8 << 20)
+    with ThreadPoolExecutor() as pool, server.makefile("rb") as stream:
+        pool.submit(client.sendall, data)
+        assert stream.read(len(data)) == data
+    after = reassemblies(rig.narrow)
+    assert after["ReasmOKs"] - before["ReasmOKs"] > 5000
+    assert after["ReasmFails"] == before["ReasmFails"]
+
+
+def reassemblies(host):
+    names, numbers, *_ = (
+        line.split()[1:] for line in host.run("cat /proc/net/snmp").stdout.splitlines()
+    )
+    return dict(zip(names, map(int, numbers), strict=True))
