@@ -47,7 +47,7 @@ class Admin:
         table = self._daemon.datapath.sessions.table
         flows, held = table.totals.flows, table.totals.held
         return NodeStatus(
-            name=self._daemon.desired.settings.node,
+            name=self._daemon.datapath.network.settings.node,
             version=self._version,
             ready=self.ready,
             attachments=tuple(self._daemon.datapath.network.uplinks.attachments.values()),

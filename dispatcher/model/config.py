@@ -1,5 +1,6 @@
 """A node's own settings, and the file that holds them with its Services."""
 
+import difflib
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -69,12 +70,14 @@ class Config(NodeSettings):
         """With no pool there is nothing to check against: the host name may be another's."""
         if not (self.pool and self.pool.peers):
             return self
-        known = {None, self.node, *(peer.name for peer in self.pool.peers)}
+        known = {self.node, *(peer.name for peer in self.pool.peers)}
         for index, service in enumerate(self.services):
             for position, backend in enumerate(service.backends):
-                if backend.node not in known:
+                if backend.node and backend.node not in known:
+                    close = difflib.get_close_matches(backend.node, known, n=1)
+                    advice = f"did you mean {close[0]}? For" if close else "for"
                     message = (
-                        f"pool.peers has no node named {backend.node}; for a host with no"
+                        f"pool.peers has no node named {backend.node}; {advice} a host with no"
                         " dispatcher, leave this key out"
                     )
                     raise NestedError(message, "services", index, "backends", position, "node")

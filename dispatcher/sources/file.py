@@ -58,7 +58,7 @@ class FileSource:
                     good = await asyncio.to_thread(self._interpret, document)
                     publish(good)
             except InvalidError as error:
-                report(str(error))
+                report(f"{error} (the last good file keeps serving)")
 
     async def _settled(self) -> tuple[int, ...] | None:
         """Wait out a run of appends, or the gap in which an editor has moved the file aside."""

@@ -176,7 +176,5 @@ def test_a_backend_must_live_behind_a_node_of_the_pool(read):
     for node in ("edge-a", "edge-b"):
         backend = read(edited("weight: 2", f"node: {node}") + pool).services["web"].backends[0]
         assert backend.node == node
-    with pytest.raises(
-        InvalidError, match=r"11: .*\[0\].node: pool.peers has no node named Edge-B"
-    ):
+    with pytest.raises(InvalidError, match=r"11: .*\[0\].node: .* Edge-B; did you mean edge-b"):
         read(edited("weight: 2", "node: Edge-B") + pool)
