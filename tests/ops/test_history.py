@@ -30,7 +30,7 @@ def test_it_says_where_a_session_went_and_why(site, daemon):
     # The host, since a busy machine's own load would count against a pod.
     for name, cpu in {"pod-1": 0.99, "pod-2": 0.99, "host-1": 0.2}.items():
         daemon.put(f"/v1/services/echo/backends/{name}/load", {"cpu": cpu})
-    wait_for(lambda: daemon.backends("echo")["host-1"]["share"] == 1)
+    wait_for(lambda: daemon.backends("echo")["host-1"]["load"])  # so the pods' are in too
     client, before = camera(site, 200), datetime.now(UTC).replace(microsecond=0)
     with site.connect(source=(client, 40000)) as session:
         assert session.who().name == "host-1"
