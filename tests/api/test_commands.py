@@ -23,12 +23,17 @@ def backend_of_new_session(rig):
 def test_status_explain_and_flows_show_a_session(rig, daemon):
     session = rig.site.connect()
     backend, port = session.who()[0], session.socket.getsockname()[1]
-    daemon.put(f"/v1/services/echo/backends/{backend}/load", {"gpu": 0.97})
-    wait_for(lambda: daemon.backends("echo")[backend]["state"] == "full")
-    assert re.search(rf"{backend} +\S+ +full +\S+% +1 .*gpu 97%", daemon.cli("status").stdout)
+
+    def loaded(command):
+        """A pushed reading lapses in 10 s, and a busy machine is slow to start commands."""
+        daemon.put(f"/v1/services/echo/backends/{backend}/load", {"gpu": 0.97})
+        wait_for(lambda: daemon.backends("echo")[backend]["load"].get("gpu") == 0.97)
+        return daemon.cli(command).stdout
+
+    assert re.search(rf"{backend} +\S+ +full +\S+% +1 .*gpu 97%", loaded("status"))
     status = json.loads(daemon.cli("status --json").stdout)
     assert (status["node"]["name"], status["services"][0]["sessions"]) == ("node-1", 1)
-    assert re.search(r" binds\n +load +.*gpu 97%.* \(read ", daemon.cli("explain echo").stdout)
+    assert re.search(r" binds\n +load +.*gpu 97%.* \(read ", loaded("explain echo"))
     flows = daemon.cli(f"flows echo --client {rig.site.client.address}").stdout
     assert re.search(rf":{port} +{VIP}:7000 +TCP +echo +{backend}", flows)
     daemon.put(f"/v1/services/echo/backends/{backend}/load", {"gpu": 0})

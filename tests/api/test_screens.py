@@ -65,7 +65,8 @@ def test_the_page_draws_history_in_chromium(rig, daemon, tmp_path):
 
     wait_for(has_history)
     daemon.config_file.write_text("<script>alert(1)</script>: 1")
-    wait_for(lambda: daemon.get("/v1/node")["problems"])
+    # Not just any problem: a reading that an earlier test pushed becomes one when it lapses.
+    wait_for(lambda: "<script>" in str(daemon.get("/v1/node")["problems"]))
     browser = rig.site.node.run(
         f"chromium --headless --no-sandbox --user-data-dir={tmp_path} --enable-logging=stderr"
         f" --disable-background-networking --dump-dom http://:{TOKENS['readOnly']}@{LISTEN}/",

@@ -20,6 +20,8 @@ def flowing(site, daemon):
     """Checks that sessions from before the fault go on, and that new ones start."""
     sessions = [site.connect(udp=udp) for udp in (False, True, False, True)]
     backends = [each.who().name for each in sessions]
+    for each in sessions:
+        each.who()  # a UDP flow of one datagram is no session yet, and lapses in 15 s
 
     def check():
         assert [each.who().name for each in sessions] == backends
@@ -41,11 +43,15 @@ def reported(daemon, place):
 
 def test_a_full_disk(site, daemon, flowing):
     daemon.state_dir.mkdir(exist_ok=True)
-    site.lab.run(["mount", "-t", "tmpfs", "-o", "size=256k", "full", daemon.state_dir])
+    disk = site.lab.directory / "disk"
+    disk.mkdir()
+    site.lab.run(["mount", "-t", "tmpfs", "-o", "size=256k", "full", disk])
     try:
-        filler = daemon.state_dir / "filler"
+        filler = disk / "filler"
         with pytest.raises(OSError, match="No space"):
             filler.write_bytes(bytes(1 << 20))
+        # Only now, or the history might get a page of it first, and go on writing there.
+        site.lab.run(["mount", "--bind", disk, daemon.state_dir])
         flowing()
         assert "No space left" in reported(daemon, "history")
         refusal = daemon.api.put(OVERRIDE.format("pod-1"), json={"drain": True})
@@ -69,7 +75,7 @@ def test_a_full_disk(site, daemon, flowing):
         daemon.start()
         flowing()
     finally:
-        site.lab.run(["umount", "--lazy", daemon.state_dir])
+        site.lab.run(["umount", "--lazy", daemon.state_dir, disk])
 
 
 def test_corrupt_state_files(daemon, flowing):

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from dispatcher.lab import VIP, Dispatcher, Site
+from dispatcher.lab import VIP, Dispatcher, Site, wait_for
 from tests.recipes.page import code, recipe
 
 
@@ -11,7 +11,10 @@ from tests.recipes.page import code, recipe
 def arenas(lab):
     site = Site(lab, pods=0, hosts=2)
     site.serve_echo(7777)
-    return site, Dispatcher(site.node, recipe("A game server")).start()
+    dispatcher = Dispatcher(site.node, recipe("A game server")).start()
+    # A pause can fail a first check, and that server would return while the other was filling.
+    wait_for(lambda: all(each["state"] == "ready" for each in dispatcher.backends("game").values()))
+    return site, dispatcher
 
 
 def join(site):
