@@ -66,7 +66,8 @@ def test_a_disk_that_cannot_be_written_is_reported_and_tried_again(world):
     shutil.rmtree(state)
     state.touch()
     world.service("web", vips=[VIP])
-    assert source.until(lambda d: "cannot write" in d.problems.get("kubernetes state", "")).services
+    # The end of the first write may fail too, before the Service is heard of.
+    source.until(lambda d: d.services and "cannot write" in d.problems.get("kubernetes state", ""))
     state.unlink()
     source.until(lambda d: not d.problems)
     assert (state / f"kubernetes/{world.key('web')}.json").exists()
@@ -103,7 +104,8 @@ def test_nothing_is_pruned_before_every_list_has_arrived(world, saved, short_pat
     assert all(each.services[world.key("web")].backends for each in source.published)
 
 
-def test_a_silent_watch_times_out_shows_as_stale_and_lists_again(world):
+def test_a_silent_watch_times_out_shows_as_stale_and_lists_again(world, monkeypatch):
+    monkeypatch.setattr(source_module, "_PATIENCE", 60)  # A first list may miss the short timeout.
     world.service("web", vips=[VIP])
     source = world.follow(pace=Pace(watch=1, timeout=2, retry=0.3))
     source.until()

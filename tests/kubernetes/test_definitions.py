@@ -3,6 +3,7 @@
 import pytest
 
 from dispatcher.controller import crds
+from dispatcher.lab import wait_for
 from dispatcher.model.errors import InvalidError
 from dispatcher.model.faults import validate
 from dispatcher.model.kubernetes import DispatchPolicySpec
@@ -74,6 +75,8 @@ def test_the_api_server_refuses_bad_address_pools(world, addresses):
 
 
 def test_kubectl_explains_the_keys(api_server):
-    text = api_server.kubectl("explain", "dispatchpolicy.spec.limits").stdout
+    # A definition's schema is published a moment after it is established.
+    command = "explain", "dispatchpolicy.spec.limits"
+    text = wait_for(lambda: api_server.kubectl(*command, check=False).stdout, "the schema")
     assert "past which a backend is full" in text
     assert "Default: 0.85." in text

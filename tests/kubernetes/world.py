@@ -133,13 +133,19 @@ class World(contextlib.ExitStack):
         """Make the object, or replace the one of that name."""
         path, body = f"{collection}/{name}", body | {"metadata": {"name": name, **(meta or {})}}
         if path in self._paths:
-            if "endpointslices" not in path:
-                body["metadata"]["resourceVersion"] = self.get(path)["metadata"]["resourceVersion"]
-            self.server.request("PUT", path, body)
+            wait_for(lambda: self._replace(path, body), f"{path} to be replaced")
         else:
             self.server.request("POST", collection, body)
         self._paths[path] = None
         return path
+
+    def _replace(self, path, body):
+        """False if a controller wrote the object's status between our read and our write."""
+        if "endpointslices" not in path:
+            body["metadata"]["resourceVersion"] = self.get(path)["metadata"]["resourceVersion"]
+        response = self.server.http.put(path, json=body)
+        assert response.is_success or response.status_code == 409, f"PUT {path}: {response.text}"
+        return response.is_success
 
     def service(self, name, *, vips=(), namespace=None, annotations=None, **spec):
         """With `vips`, as if they had been assigned."""
