@@ -1,6 +1,8 @@
 """Sharing an interface with other programs, and leaving it as it was found."""
 
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -81,10 +83,18 @@ def test_others_programs_are_never_replaced_and_outlast_detach(lab):
 
 def test_an_ingress_qdisc_in_the_way_is_reported(rig):
     """It has no egress side, so local backends' replies would go out untranslated."""
-    rig.node.run("tc -batch -", input="qdisc del dev eth0 clsact\nqdisc add dev eth0 ingress\n")
+    daemon = rig.daemon.process
+    daemon.send_signal(signal.SIGSTOP)  # or it might put clsact back between the two commands
+    try:
+        os.waitid(os.P_PID, daemon.pid, os.WSTOPPED)
+        rig.node.run("tc qdisc delete dev eth0 clsact")
+        rig.node.run("tc qdisc add dev eth0 ingress")
+    finally:
+        daemon.send_signal(signal.SIGCONT)
     try:
         wait_for(lambda: "ingress qdisc" in rig.status()["problems"].get("interface eth0", ""))
-        assert filters(rig.node) == ["", ""]
+        # Each new try, once a second, has a filter there for a moment.
+        wait_for(lambda: filters(rig.node) == ["", ""], "no filter to be left")
     finally:
         rig.node.run("tc qdisc delete dev eth0 ingress")
     wait_for(lambda: attachment(rig)["mode"] == rig.attach)
