@@ -78,11 +78,16 @@ async def test_a_late_answer_passes(deaf):
 
 
 async def test_a_probe_is_never_accepted_and_leaves_no_socket(probed):
+    def sockets():
+        ends = (line.split()[1:3] for line in Path("/proc/net/tcp").read_text().splitlines())
+        return {tuple(each) for each in ends if f"0100007F:{server.port:04X}" in each}
+
     server = Listener()
+    before = sockets()  # Clients of the port's last owner may still be in TIME_WAIT.
     async with monitoring(roster([server.port], QUICK)):
         await until(lambda: len(probed) >= 3)
     assert select.select([server.sock], [], [], 0)[0] == []
-    assert Path("/proc/net/tcp").read_text().count(f"0100007F:{server.port:04X}") == 1
+    assert set() < sockets() <= before
 
 
 async def test_services_share_a_probe_until_the_last_is_gone(probed):
