@@ -54,6 +54,17 @@ class Rig(Pool):
 
         wait_for(are_all_up, "every node to have heard of every backend")
 
+    def wait_for_reports(self):
+        """Until every node has had another from each of its peers."""
+        since = time.monotonic()
+
+        def are_all_new():
+            elapsed = time.monotonic() - since
+            peers = (each for daemon in self.daemons.values() for each in daemon.get("/v1/peers"))
+            return all(each["state"] == "self" or each["reportAge"] < elapsed for each in peers)
+
+        wait_for(are_all_new, "a new report from every node")
+
     def others(self, *names):
         return [name for name in self.nodes if name not in names]
 

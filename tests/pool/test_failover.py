@@ -142,6 +142,8 @@ def test_a_daemon_that_restarts_is_not_a_dead_node(pool):
         wait_for(lambda: pool.states(other)[owner] == "silent")
         assert pool.wait_for_answerer(LAN_VIP, pool.nodes) == owner
         # A silent peer's backends get no new sessions, unless no other can take them.
+        [pod] = pool.pods(owner)  # from the next tick, which is what `share` shows
+        wait_for(lambda: pool.daemons[other].backends("echo")[pod.name]["share"] == 0)
         names = {pool.open(pool.entries[other][0])[1].name for _ in range(20)}
         assert owner not in map(pool.home_of, names)
         assert pool.holder(pool.open(lone_vip)[1]) == owner
@@ -235,6 +237,8 @@ def test_the_key_changes_with_no_outage(pool):
             key_file.write_text("\n".join(keys))
             for name in pool.nodes:
                 pool.configure(only=[name], pool={"keyFile": str(key_file)})
+            for _ in range(3):  # keys are read on a later tick than the edit, and then heard
+                pool.wait_for_reports()
     pool.key_file = key_file
     pool.wait_until_known(pool.open_everywhere([LAN_VIP]))
     assert pool.owners() == [owner]

@@ -15,7 +15,8 @@ router id 198.18.0.1;
 protocol device {}
 protocol kernel { merge paths; ipv4 { export all; }; }
 protocol kernel { merge paths; ipv6 { export all; }; }
-protocol bfd { interface "*" { interval 100 ms; multiplier 5; }; }
+# BFD goes at the slower end's pace. At the nodes' own, a pause of this machine drops every route.
+protocol bfd { interface "*" { interval 1 s; multiplier 5; }; }
 template bgp nodes { local as 65000; bfd; passive; error wait time 1, 4; }
 """
 
