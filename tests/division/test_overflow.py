@@ -116,7 +116,10 @@ def test_sessions_spill_when_their_own_load_fills_the_pool_and_then_come_home(si
 def test_two_full_sites_keep_their_own_sessions(sites, call):
     east, west = sites.east, sites.west
     sites.join(east={"maxSessions": 1}, west={"maxSessions": 2})
-    assert counted(call(east, 6)) == (2, 4)
+    assert counted(call(east, 2)) == (2, 0)
+    for room in (4, 3, 2, 1):  # A report that crosses a burst errs low, until the next.
+        wait_for(lambda room=room: east.backends()["west"]["room"] == room)
+        assert counted(call(east, 1)) == (0, 1)
     east.await_state("west", "full")
     west.await_state("east", "full")
     for side in (east, west):

@@ -86,7 +86,7 @@ def test_a_cluster_joins_and_one_leaves(fleet, pair):
 
     fleet.home.patch(path, spec={"targets": [far, near, other]})
     fleet.expect(near=3, far=2)
-    assert fleet.home.replicas("other", "statefulsets") == 2
+    wait_for(lambda: fleet.home.replicas("other", "statefulsets") == 2)
     wait_for(lambda: fleet.home.get(path)["status"]["clusters"] == 2)
 
     fleet.home.patch(path, spec={"targets": [near, other]})
@@ -110,8 +110,9 @@ def test_replicas_leave_a_cluster_with_no_room_and_return_only_once_they_run(fle
     fleet.home.run_pods()
     fleet.away.run_pods()
     fleet.start_scaler()
-    path = fleet.scaler(6, *pair, balance={"type": "None"}, pendingTimeout="2s")
-    assert "far: pods past the first 1" in fleet.condition(path, "Scaled", "NoRoom")
+    # The timeout outlasts a pause of our kubelets. Each pod is timed from when it is first seen.
+    path = fleet.scaler(6, *pair, balance={"type": "None"}, pendingTimeout="4s")
+    wait_for(lambda: "far: pods past the first 1" in fleet.condition(path, "Scaled", "NoRoom"))
     fleet.expect(near=3, far=3)
 
     fleet.home.patch(path, spec={"balance": None})
@@ -149,8 +150,9 @@ def test_a_target_that_refuses_to_grow_costs_the_others_no_pods(fleet, pair):
     read_only = '[{"op": "replace", "path": "/rules/0/verbs", "value": ["get"]}]'
     role = "role/headroom-scaler", "--type=json", "-n", fleet.namespace
     fleet.away.server.kubectl("patch", *role, "-p", read_only)
-    near = fleet.home.deployment("near", 6)
-    generation = fleet.home.get(near)["metadata"]["generation"]
+    near = f"{fleet.home.collection('apps/v1', 'deployments')}/near"
+    # A PUT could conflict with its controller's first writes.
+    generation = fleet.home.patch(near, spec={"replicas": 6})["metadata"]["generation"]
     fleet.start_scaler()
     assert "cannot patch" in fleet.condition(fleet.scaler(6, *pair), "Scaled", "Unreachable")
     time.sleep(A_FEW_VISITS)
@@ -213,10 +215,15 @@ def test_a_shrinking_deployment_ends_the_pods_with_the_fewest_sessions(fleet, la
     site = Site(lab, pods=4)
     site.serve_echo()
     backends = [
-        site.backend(pod, name=name, weight=weight)
-        for pod, name, weight in zip(site.pods, names, (1, 4, 2, 3), strict=True)
+        site.backend(pod, name=name, labels={"pod": name})
+        for pod, name in zip(site.pods, names, strict=True)
     ]
-    service = site.service(home.key("near"), backends=backends, policy={"algorithm": "RoundRobin"})
+    weights = [{"name": n, "weight": w} for n, w in zip(names, (1, 4, 2, 3), strict=True)]
+    policy = {
+        "algorithm": "Random",  # Blind to this machine's other work. The groups make it exact.
+        "distribution": {"by": "pod", "type": "Weighted", "overrides": weights},
+    }
+    service = site.service(home.key("near"), backends=backends, policy=policy)
     Dispatcher(site.node, site.config(service), options="--metrics :9180").start()
     sessions = [site.connect() for _ in range(20)]
     assert len({each.who().name for each in sessions}) == 4
