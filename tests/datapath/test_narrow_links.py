@@ -49,8 +49,9 @@ def test_datagrams_too_big_for_the_next_link_arrive_whole(rig, direction):
 
 def test_a_burst_of_segments_is_fragmented_without_loss(rig):
     """Linux gives up on a packet whose fragments have 64 others between them."""
-    if rig.attach == "tc":  # or the segments would come merged, and be answered with ICMP
-        rig.client.run("ethtool -K eth0 tx off")
+    # Or the segments would come merged, and be answered with ICMP.
+    rig.client.run("ethtool -K eth0 tx off")
+    rig.node.run("ethtool -K eth0 gro off")
     rig.narrow.ip("route replace 203.0.113.0/24 dev eth0 advmss 1460")
     client, server = rig.serve([rig.narrow], echo=False).pair(rig.narrow, 4)
     client.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, IP_PMTUDISC_DONT)
