@@ -185,8 +185,7 @@ class Prober:
         if outcome.done():
             self._record(check, outcome.exception(), now)
             return
-        # A step of grace lets a probe for which silence is a pass say so first.
-        deadline = outcome.get_loop().call_later(target.check.timeout + STEP, outcome.cancel)
+        deadline = outcome.get_loop().call_later(target.check.timeout, outcome.cancel)
         lane.running += 1
         self._running.add(outcome)
         outcome.add_done_callback(partial(self._finish, check, lane, now, deadline))
@@ -202,7 +201,8 @@ class Prober:
         deadline.cancel()
         lane.running -= 1
         self._running.remove(outcome)
-        error = TimeoutError() if outcome.cancelled() else outcome.exception()
+        silence = None if check.target.passes_in_silence else TimeoutError()
+        error = silence if outcome.cancelled() else outcome.exception()
         if self._loop and check.rows:
             self._record(check, error, started)
 

@@ -17,6 +17,10 @@ class Target(NamedTuple):
     check: HealthCheck
 
     @property
+    def passes_in_silence(self) -> bool:
+        return self.type is CheckType.UDP and self.check.expect is None
+
+    @property
     def authority(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -4,6 +4,7 @@ import shutil
 import socket
 import ssl
 import subprocess
+import time
 from contextlib import asynccontextmanager, suppress
 
 import grpc
@@ -228,6 +229,19 @@ async def test_udp(check, expected):
     port = transport.get_extra_info("sockname")[1]
     assert await verdict(port, {"type": "UDP"} | check) == expected
     transport.close()
+
+
+async def test_a_stall_does_not_turn_a_silent_pass_into_a_timeout():
+    with socket.socket(type=socket.SOCK_DGRAM) as mute:
+        mute.bind(("127.0.0.1", 0))
+        loop = asyncio.get_running_loop()
+
+        def stall():
+            loop.remove_reader(mute)
+            time.sleep(0.3)
+
+        loop.add_reader(mute, stall)
+        assert await verdict(mute.getsockname()[1], {"type": "UDP", "timeout": 0.1}) == PASSED
 
 
 async def test_udp_port_unreachable_fails():

@@ -16,12 +16,6 @@ async def probe(target: Target) -> None:
         # A connected socket hears of ICMP errors, and from no one but the backend.
         sock.connect((target.host, target.port))
         sock.send((check.send or "").encode())
-        reply = asyncio.get_running_loop().sock_recv(sock, _MAX_REPLY)
-        if check.expect is None:
-            try:
-                async with asyncio.timeout(check.timeout):
-                    await reply
-            except TimeoutError:
-                return
-        elif check.expect.encode() not in await reply:
+        reply = await asyncio.get_running_loop().sock_recv(sock, _MAX_REPLY)
+        if (check.expect or "").encode() not in reply:
             raise ProbeError("the reply lacks the expected text")
