@@ -66,7 +66,10 @@ class NextHops:
 
     def _write(self, number: int, hop: Hop) -> None:
         record = self._records[number].hop
-        record.macs[:] = type(record.macs).from_buffer_copy(hop.macs)
+        # Packets read this as we write. An unresolved hop has no MACs, and blanking the old
+        # ones would send packets nowhere until the state had followed.
+        if any(hop.macs):
+            record.macs[:] = type(record.macs).from_buffer_copy(hop.macs)
         record.ifindex, record.mtu, record.state = hop.ifindex, hop.mtu, hop.state
         record.own_mac = int.from_bytes(hop.own_mac[2:], "little")
 
