@@ -26,6 +26,7 @@ class Census:
         self._told: NDArray[Any] = np.zeros(0, BACKEND)
         self._unseen = np.zeros(0, np.int64)
         """What a backend's own node counted, less what we had handed to it."""
+        self._last_gap = np.zeros(0, np.int64)
         self._direct: dict[str, tuple[NDArray[np.intp], NDArray[Any]]] = {}
         """Each peer's sessions that pass no other node: full NAT, sockets and placements."""
         self._all_direct, self._elsewhere, self._started = np.zeros((3, 0), np.int64)
@@ -53,7 +54,10 @@ class Census:
         theirs = rows[is_theirs]
         self._told[theirs] = backends[is_theirs]
         handed_off = counts.sessions[theirs] - counts.sockets[theirs]
-        self._unseen[theirs] = backends["sessions"][is_theirs] - handed_off
+        gap = backends["sessions"][is_theirs] - handed_off
+        # A report may have crossed a hand-off, so a shortfall counts once two in a row show it.
+        self._unseen[theirs] = np.maximum(gap, np.minimum(self._last_gap[theirs], 0))
+        self._last_gap[theirs] = gap
         self._direct.pop(peer, None)
         if (is_direct := ~is_theirs & (rows > 0)).any():
             self._direct[peer] = rows[is_direct], backends[is_direct]
@@ -133,6 +137,7 @@ class Census:
     def _grow(self, length: int) -> None:
         self.rows.grow(length)
         self._told, self._unseen = grown(self._told, length), grown(self._unseen, length)
+        self._last_gap = grown(self._last_gap, length)
         self._all_direct = grown(self._all_direct, length)
         self._elsewhere = grown(self._elsewhere, length)
         self._started = grown(self._started, length)
