@@ -9,7 +9,7 @@ from rich.panel import Panel
 from rich.table import Column, Table
 from rich.text import Text
 
-from dispatcher.lab import Echo, Lab, Session, Site
+from dispatcher.lab import Echo, Lab, Session, Site, wait_for
 from dispatcher.lab.audience import Audience, Viewer, Visit, plan_visits, play
 from dispatcher.lab.demo.screen import GREENS, GREY, MAX_WIDTH, REDS, bar, frame_rate, save_picture
 from dispatcher.lab.farm import Farm
@@ -51,7 +51,7 @@ class Story:
         while self.pool.home_of((probe := self._open_probe()).who().name) == self.owner:
             probe.close()
         with Stream(probe.socket) as stream:
-            self.audience.sample(self.elapsed)
+            wait_for(self._are_all_placed, "every session's first frame")
             self.dead = self.owner
             self.pool.cut(self.dead)
             self.pool.daemons.pop(self.dead).kill()
@@ -103,6 +103,10 @@ class Story:
             f" The {len(self.stranded)} on {self.dead} itself had to connect again.",
             Text(" The lab has been removed.", GREY),
         )
+
+    def _are_all_placed(self) -> bool:
+        self.audience.sample(self.elapsed)
+        return all(each.backend or each.broken for each in self.audience.viewers)
 
     def _open_probe(self) -> Session:
         return self.pool.site.connect(LAN_VIP, _ECHO_PORT, udp=True)
