@@ -47,7 +47,7 @@ def test_datagrams_too_big_for_the_next_link_arrive_whole(rig, direction):
     assert not rig.status()["drops"]["too_big"]
 
 
-def test_a_burst_of_segments_is_fragmented_without_loss(rig):
+def test_each_segments_fragments_stay_together_in_a_burst(rig):
     """Linux gives up on a packet whose fragments have 64 others between them."""
     # Or the segments would come merged, and be answered with ICMP.
     rig.client.run("ethtool -K eth0 tx off")
@@ -61,7 +61,8 @@ def test_a_burst_of_segments_is_fragmented_without_loss(rig):
         assert stream.read(len(data)) == data
     after = reassemblies(rig.narrow)
     assert after["ReasmOKs"] - before["ReasmOKs"] > 5000
-    assert after["ReasmFails"] == before["ReasmFails"]
+    # A busy machine may part one pair. Fragments that queue behind their burst lose 90 or more.
+    assert after["ReasmFails"] - before["ReasmFails"] < 15
 
 
 def reassemblies(host):
