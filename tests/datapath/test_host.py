@@ -23,10 +23,12 @@ def test_neighbours_are_flushed(rig):
 def test_a_backends_mac_changes_unannounced(rig, version):
     [host, _] = rig.hosts
     served = rig.serve([host], policy=UNCHECKED)
-    session = served.open(version, udp=True)
+    sessions = {each: served.open(each, udp=True) for each in VIPS}
+    session = sessions.pop(version)
     host.ip(f"link set eth0 address 02:00:00:00:77:0{version}")
     # The kernel would take at least 20 s to doubt its entry.
     wait_for(lambda: answer_to(session) == host.name, "traffic to resume", timeout=10)
+    assert_resumes(sessions.values())  # or the next test would meet the other family's old entry
 
 
 def test_interfaces_come_and_go_while_they_are_being_read(rig):
