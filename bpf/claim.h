@@ -39,6 +39,10 @@ INLINE u32 free_index_way(const struct index_bucket *index, u64 hash) {
     return NOWHERE;
 }
 
+INLINE bool gives_up_slot(u32 status, u64 now, const struct totals *totals, u32 probe) {
+    return makes_way(status, now, READ_ONCE(totals->flows) >= MAX_FLOWS, probe);
+}
+
 // Sets `work->slot` to a slot that is free or whose flow makes way, and `work->probe`.
 INLINE bool find_slot(struct work *work, u64 hash, const struct totals *totals) {
     u64 now = ticks();
@@ -66,7 +70,7 @@ INLINE bool find_slot(struct work *work, u64 hash, const struct totals *totals) 
         if (!(u16)value) {
             if (READ_ONCE(totals->held) < MAX_FLOWS)
                 return true;
-        } else if (makes_way(value >> 32, now, READ_ONCE(totals->flows) >= MAX_FLOWS, probe)) {
+        } else if (gives_up_slot(value >> 32, now, totals, probe)) {
             return READ_ONCE(totals->held) < MAX_FLOWS || flow_is_held(value >> 32);
         }
         if (READ_ONCE(totals->held) >= MAX_FLOWS)
@@ -200,9 +204,10 @@ int stage_claim(context *ctx) {
     barrier();
     struct flow *occupant = flow_at(work->slot);
     if (occupant && sight(&work->changing, occupant, work->slot)) {
-        u32 status = work->changing.flow.status;
-        bool is_dispensable = !flow_is_held(status) || flow_has_expired(status, ticks());
-        return is_dispensable ? change(ctx, work, STATUS_ENDED, STAGE_CLAIM) : go(ctx, STAGE_CLAIM);
+        // Judged again: another CPU may just have filled the slot, perhaps with this very flow.
+        return gives_up_slot(work->changing.flow.status, ticks(), totals, work->probe)
+                   ? change(ctx, work, STATUS_ENDED, STAGE_CLAIM)
+                   : go(ctx, STAGE_CLAIM);
     }
 
     work->index_way = NOWHERE; // a peer's replies never come this way
