@@ -50,6 +50,8 @@ int stage_admit(context *ctx) {
         return may_be_a_peers(packet) ? drop(DROP_NO_FLOW) : refuse(ctx, work, DROP_NO_FLOW);
 
     work->keeps_affinity = false;
-    u32 binding = work->frontend.affinity == AFFINITY_JOIN ? follow_affinity(work) : 0;
+    bool joins = work->frontend.affinity == AFFINITY_JOIN;
+    work->is_stranger = joins && !is_newcomer(&tuple->source, work->frontend.service);
+    u32 binding = joins ? follow_affinity(work) : 0;
     return binding ? open_flow(ctx, work, binding) : start_choosing(ctx, work);
 }

@@ -56,13 +56,23 @@ INLINE void renew(struct affinity *affinity) {
         affinity->seen = seconds();
 }
 
-INLINE void remember_newcomer(const struct address *client, u64 service, u32 row) {
+INLINE bool is_newcomer(const struct address *client, u64 service) {
+    struct client_key key = {*client, service};
+    return newcomers.lookup(&key);
+}
+
+// False if the client was a stranger, and another CPU has placed it since.
+INLINE bool remember_newcomer(const struct address *client, u64 service, u32 row,
+                              bool is_stranger) {
     struct client_key key = {*client, service};
     struct backend *backend = backend_at(row);
     if (!backend)
-        return;
+        return true;
     struct affinity affinity = {backend->identity, row, seconds()};
+    if (is_stranger)
+        return newcomers.insert(&key, &affinity) != -EEXIST;
     newcomers.update(&key, &affinity);
+    return true;
 }
 
 // A confirmed flow settles its client, if it went where the client was last sent.

@@ -42,6 +42,5 @@ int stage_choose(context *ctx) {
         work->has_drawn = true;
         return go(ctx, STAGE_CHOOSE);
     }
-    remember_choice(work);
-    return open_flow(ctx, work, binding);
+    return remember_choice(work) ? open_flow(ctx, work, binding) : go(ctx, STAGE_ADMIT);
 }

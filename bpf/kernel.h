@@ -15,6 +15,7 @@ typedef _Bool bool;
 #define true 1
 #define false 0
 #define NULL ((void *)0)
+#define EEXIST 17
 #define PAGE_SIZE 4096
 #define CONFIG_BPF_SYSCALL 1
 #define KERNEL_VERSION(major, minor, patch) (((major) << 16) + ((minor) << 8) + (patch))

@@ -217,7 +217,9 @@ INLINE struct group *group_of(const struct work *work) {
     return groups.lookup(&number);
 }
 
-INLINE void remember_choice(const struct work *work) {
-    if (work->frontend.affinity && !work->keeps_affinity)
-        remember_newcomer(&work->packet.tuple.source, work->frontend.service, work->best.row);
+// False if the client must follow another CPU's choice instead.
+INLINE bool remember_choice(const struct work *work) {
+    return !work->frontend.affinity || work->keeps_affinity ||
+           remember_newcomer(&work->packet.tuple.source, work->frontend.service, work->best.row,
+                             work->is_stranger);
 }

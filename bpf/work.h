@@ -35,6 +35,7 @@ struct work {
     u32 first_page, pages_compared, page_members;
     bool has_drawn;
     bool keeps_affinity;
+    bool is_stranger; // the client was not among the newcomers when its packet was admitted
 
     u64 hash, index_hash;
     u32 slot, probe, index_way, salt;

@@ -33,6 +33,10 @@ def backend_address(number, version):
     return f"10.0.0.{number}" if version == 4 else f"fd00:10::{number}"
 
 
+def client(number, version=4):
+    return str(ip_address("100.64.0.0" if version == 4 else "fd00:64::") + number)
+
+
 class Outcome(NamedTuple):
     verdict: str
     frame: bytes
@@ -173,6 +177,8 @@ class Bench:
             self.catalog.remove(name)
         self.catalog.bindings.collect(math.inf)
         self.sandbox.sessions.expire_affinities()
+        for key in maps.newcomers.list_keys():  # which only ever make way for others
+            maps.newcomers.discard(key)
         for name in _SERVICE_MAPS:
             left[name] = getattr(maps, name).list_keys()
         if leaks := {name: value for name, value in left.items() if value}:

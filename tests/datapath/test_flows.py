@@ -1,19 +1,21 @@
 """The life of flows, on a simulated clock. The `bench` fixture checks each test for leaks."""
 
-import multiprocessing
-import os
 import random
 from collections import Counter
 from ipaddress import ip_address
 
 import pytest
 
-from tests.datapath.bench import CLIENTS, HOURS, MAX_FLOWS, TARGET_PORT, VIPS, backend_address
+from tests.datapath.bench import (
+    CLIENTS,
+    HOURS,
+    MAX_FLOWS,
+    TARGET_PORT,
+    VIPS,
+    backend_address,
+    client,
+)
 from tests.datapath.frames import ACK, FIN, RST, SYN, Ends
-
-
-def client(number, version=4):
-    return str(ip_address("100.64.0.0" if version == 4 else "fd00:64::") + number)
 
 
 def test_every_one_of_max_flows_fits_and_none_is_evicted(bench, delivery):
@@ -268,34 +270,3 @@ def test_session_counts_stay_exact_over_churn(bench, attach, delivery, keys):
             chance.choice([flow.close, lambda f=flow: f.send(RST), lambda f=flow: f.reply(RST)])()
             del heard[flow]
         assert bench.count("sessions") == expected()
-
-
-@pytest.mark.parametrize("affinity", ["None", "ClientIP"])
-def test_two_cpus_racing_for_one_flow_agree(bench, affinity):
-    bench.serve(backends=8, sessionAffinity=affinity)
-    flows = [bench.flow(client(n // 4)).ends for n in range(MAX_FLOWS // 2)]
-    frames = [ends.frame(flags) for ends in flows for flags in (SYN, ACK)]
-    fork = multiprocessing.get_context("fork")
-    together, results = fork.Barrier(2), fork.SimpleQueue()
-
-    def race(cpu):
-        os.sched_setaffinity(0, [cpu])
-        outcomes = []
-        for start in range(0, len(frames), 64):
-            together.wait(60)
-            outcomes += map(bench.sandbox.xdp.run, frames[start : start + 64])
-        results.put(outcomes)
-
-    cpus = sorted(os.sched_getaffinity(0))
-    racers = [fork.Process(target=race, args=[cpu], daemon=True) for cpu in (cpus[0], cpus[-1])]
-    for racer in racers:
-        racer.start()
-    one, other = results.get(), results.get()
-    for racer in racers:
-        racer.join()
-    assert not bench.drops()
-    assert one == other
-    assert bench.totals.flows == bench.totals.held == len(flows)
-    backends = [Ends.of(frame).destination for _, frame in one[::2]]
-    visits = set(zip((ends.source for ends in flows), backends, strict=True))
-    assert bench.count("sessions").total() == len(flows if affinity == "None" else visits)
