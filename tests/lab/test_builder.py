@@ -79,11 +79,14 @@ with Lab() as lab:
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_is_left_behind(how):
-    with subprocess.Popen([sys.executable, "-c", OWNER], stdout=subprocess.PIPE) as owner:
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", sys.executable, "-c", OWNER]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as owner:
         directory = Path(owner.stdout.readline().decode().strip())
         children = psutil.Process(owner.pid).children(recursive=True)
         assert (directory / "bpf").is_mount()
         owner.send_signal(how)
+    assert owner.returncode == -how
 
     wait_for(lambda: not directory.exists())
     wait_for(lambda: all(has_ended(child) for child in children))
