@@ -1,7 +1,7 @@
 """Which Services are being served, and bringing that in line with what is wanted."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from dispatcher.datapath import Datapath
 from dispatcher.model.claims import Claims
@@ -68,13 +68,15 @@ class Registry:
     def _review(self, name: str) -> None:
         service = self.served.get(name)
         roster = self.roster(name) if service and service.backends else None
-        for part, doubts in {
-            "policy": _doubts_about(roster.service) if roster else (),
-            "backends": _strays(roster) if roster and self._knows_every_node else (),
-        }.items():
-            self.doubts.pop(f"the {part} of {name}", None)
-            if text := "; ".join(doubts):
-                self.doubts[f"the {part} of {name}"] = text
+        self._doubt(f"the policy of {name}", _doubts_about(roster.service) if roster else ())
+        strays = _strays(roster) if roster and self._knows_every_node else ()
+        self._doubt(f"the backends of {name}", strays)
+
+    def _doubt(self, place: str, doubts: Iterable[str]) -> None:
+        if text := "; ".join(doubts):
+            self.doubts[place] = text
+        else:
+            self.doubts.pop(place, None)
 
     def _keep_former(self, name: str) -> None:
         self._claims.remove(name)
