@@ -34,8 +34,9 @@ INLINE u64 hash_tuple(const struct tuple *tuple, bool is_v6) {
     return hash_key(key_of_tuple(tuple, is_v6), &tuple->destination, tuple->protocol, is_v6);
 }
 
+// Each probe is hashed afresh: with a stride, some flows would try the same few buckets every time.
 INLINE u32 bucket_number(u64 hash, u32 probe) {
-    return scale((hash >> 32) + probe * (u32)(hash >> 8 | 1 << 27), BUCKETS);
+    return scale((probe ? mix(hash + probe, SEED_0) * SEED_1 : hash) >> 32, BUCKETS);
 }
 
 INLINE struct bucket *bucket_at(u32 number) {

@@ -35,6 +35,19 @@ def test_every_one_of_max_flows_fits_and_none_is_evicted(bench, delivery):
     assert bench.flow().open().works()
 
 
+def test_no_newcomer_is_refused_while_the_table_has_room(bench):
+    """Many, since a flow whose probes all fall in one full bucket would be rare."""
+    bench.serve()
+    for n in range(MAX_FLOWS * 3 // 4):
+        bench.flow(client(n)).open()
+    syn = bytearray(bench.flow(client(0), 999).ends.frame(SYN))
+    for n in range(200_000):
+        syn[26:30] = (0x64400000 + n).to_bytes(4)  # the source; XDP checks no checksum
+        bench.sandbox.xdp.run(bytes(syn))
+    assert not bench.drops()
+    assert bench.count("attempts").total() >= 200_000
+
+
 def test_a_flood_makes_way_for_real_clients(bench, delivery, udp):
     bench.serve(backends=3, delivery=delivery, policy={"maxSessions": MAX_FLOWS})
     real = [bench.flow(client(n), udp=n % 2).open() for n in range(MAX_FLOWS // 2)]
