@@ -1,5 +1,6 @@
 """`headroom demo --nodes 3`: the node that owns the VIP dies under live sessions."""
 
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dispatcher.lab import Echo, Lab, Session, Site, wait_for
-from dispatcher.lab.audience import Audience, Viewer, Visit, plan_visits, play
+from dispatcher.lab.audience import (
+    COSTS,
+    SAMPLE_INTERVAL,
+    Audience,
+    Viewer,
+    Visit,
+    plan_visits,
+    play,
+)
 from dispatcher.lab.demo.screen import GREENS, GREY, MAX_WIDTH, REDS, bar, frame_rate, save_picture
 from dispatcher.lab.farm import Farm
 from dispatcher.lab.pool import LAN_VIP, Pool
@@ -26,6 +35,7 @@ STAY = 30
 _ECHO_PORT = PORT + 1
 _BESIDE_THE_BAR = 50
 _PLAIN_INTERVAL = 5
+_MOST_LATECOMERS = 40
 
 
 @dataclass
@@ -51,7 +61,7 @@ class Story:
         while self.pool.home_of((probe := self._open_probe()).who().name) == self.owner:
             probe.close()
         with Stream(probe.socket) as stream:
-            wait_for(self._are_all_placed, "every session's first frame")
+            self._ensure_a_session_elsewhere()
             self.dead = self.owner
             self.pool.cut(self.dead)
             self.pool.daemons.pop(self.dead).kill()
@@ -103,6 +113,16 @@ class Story:
             f" The {len(self.stranded)} on {self.dead} itself had to connect again.",
             Text(" The lab has been removed.", GREY),
         )
+
+    def _ensure_a_session_elsewhere(self) -> None:
+        """On a busy machine every node reads as full, and one may get a whole burst."""
+        for _ in range(_MOST_LATECOMERS):
+            wait_for(self._are_all_placed, "every session's first frame")
+            homes = {self.pool.home_of(each.backend or "") for each in self.audience.viewers}
+            if homes - {self.owner, None}:
+                return
+            self.audience.admit(Visit(self.elapsed, STAY, min(COSTS.values())))
+            time.sleep(SAMPLE_INTERVAL)
 
     def _are_all_placed(self) -> bool:
         self.audience.sample(self.elapsed)
