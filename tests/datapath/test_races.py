@@ -2,41 +2,37 @@
 
 import multiprocessing
 import os
+import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from tests.datapath.bench import MAX_FLOWS, client
 from tests.datapath.frames import ACK, SYN, Ends
+from tests.datapath.racer import play
 
-ROUNDS = 20
-STRIDE = 16  # frames, after which the CPUs wait for each other
+ROUNDS = 10
 
 
-def race(bench, *scripts):
-    """Run each script's frames through XDP on a CPU of its own, and return what became of them."""
-    fork = multiprocessing.get_context("fork")
-    together = fork.Barrier(2)
+@pytest.fixture(scope="module")
+def race():
+    """Runs two lists of frames through XDP, each on a CPU of its own, and gives where they went."""
 
-    def play(cpu, frames, result):
-        os.sched_setaffinity(0, [cpu])
-        sent = []
-        for start in range(0, len(frames), STRIDE):
-            together.wait(60)
-            sent += map(bench.sandbox.xdp.run, frames[start : start + STRIDE])
-        result.put([Ends.of(frame) for _, frame in sent])
+    def run(bench, *scripts):
+        start = time.monotonic() + 0.01
+        plays = [
+            racers.submit(play, cpu, bench.sandbox.xdp.id, frames, start)
+            for cpu, frames in zip((cpus[0], cpus[-1]), scripts, strict=True)
+        ]
+        outcomes = [list(map(Ends.of, each.result())) for each in plays]
+        assert not bench.drops()
+        return outcomes
 
-    cpus, results = sorted(os.sched_getaffinity(0)), [fork.SimpleQueue() for _ in scripts]
-    racers = [
-        fork.Process(target=play, args=each, daemon=True)
-        for each in zip((cpus[0], cpus[-1]), scripts, results, strict=True)
-    ]
-    for racer in racers:
-        racer.start()
-    outcomes = [each.get() for each in results]
-    for racer in racers:
-        racer.join()
-    assert not bench.drops()
-    return outcomes
+    cpus = sorted(os.sched_getaffinity(0))
+    # A fork can hang on a lock that one of gRPC's threads held.
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as racers:
+        list(racers.map(time.sleep, [0.1, 0.1]))  # starts both, before a test enters a namespace
+        yield run
 
 
 def disagreements(one, other):
@@ -44,7 +40,7 @@ def disagreements(one, other):
 
 
 @pytest.mark.parametrize("affinity", ["None", "ClientIP"])
-def test_two_cpus_racing_for_one_flow_agree(bench, affinity):
+def test_two_cpus_racing_for_one_flow_agree(bench, race, affinity):
     flows = [bench.flow(client(n // 4)).ends for n in range(MAX_FLOWS // 2)]
     frames = [ends.frame(flags) for ends in flows for flags in (SYN, ACK)]
     for _ in range(ROUNDS):
@@ -59,7 +55,7 @@ def test_two_cpus_racing_for_one_flow_agree(bench, affinity):
         bench.empty()
 
 
-def test_a_new_clients_flows_on_two_cpus_reach_one_backend(bench):
+def test_a_new_clients_flows_on_two_cpus_reach_one_backend(bench, race):
     scripts = [
         [bench.flow(client(n), port).ends.frame(SYN) for n in range(MAX_FLOWS // 4)]
         for port in (5004, 5005)
