@@ -48,6 +48,7 @@ def test_two_cpus_racing_for_one_flow_agree(bench, race, affinity):
         one, other = race(bench, frames, frames)
         assert not disagreements(one, other)
         assert bench.totals.flows == bench.totals.held == len(flows)
+        assert bench.count("attempts").total() == len(flows), "each is placed once"
         visits = {
             (ends.source, seen.destination) for ends, seen in zip(flows, one[::2], strict=True)
         }
