@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from ipaddress import ip_address
 
-from tests.datapath.bench import PORT, VIPS, backend_address
+from tests.datapath.bench import PORT, VIPS, backend_address, client
 from tests.datapath.frames import ACK, FIN, RST, SYN, TCP, UDP, Ends, ones_sum
 
 HOP_BY_HOP, ROUTING, FRAGMENT, OPTIONS = EXTENSIONS = 0, 43, 44, 60
@@ -74,7 +74,7 @@ def judge(packet, version):
 
 def generate(chance, version, number):
     """A sound packet with options or extensions, then a few faults."""
-    source = str(ip_address("100.64.0.0" if version == 4 else "fd00:64::") + number)
+    source = client(number, version)
     protocol = chance.choice([TCP, UDP])
     plain = Ends(source, 5000, VIPS[version], PORT, protocol).frame(SYN)[14:]
     size = 20 if version == 4 else 40
